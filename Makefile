@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# With a GPU, also install CuPy for the newest CUDA that its driver supports.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
+GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),)
+
+.PHONY: demo test test-all lint examples bench clean
+
+demo: $(VENV)/with-core
+	$(BIN)/python examples/next_character.py
+
+test: $(VENV)/with-test$(if $(filter 12,$(CUDA)),-cuda12)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="--all $(ARGS)"
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+examples: $(VENV)/with-examples
+	for name in autoencoder seq2seq segmentation missing_labels; do \
+	    $(BIN)/python examples/$$name.py $(ARGS) || exit 1; \
+	done
+
+bench: $(VENV)/with-bench
+	$(BIN)/python -m bench $(ARGS)
+
+clean:
+	rm -rf $(VENV) build
+
+$(VENV)/with-core: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e ".$(if $(GPU_EXTRA),[$(GPU_EXTRA)])"
+	touch $@
+
+$(VENV)/with-%: $(VENV)/with-core
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
