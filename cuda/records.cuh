@@ -1,0 +1,61 @@
+// The records that Python and the kernels exchange. rawmask/_record.py describes each field.
+#pragma once
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned int;
+using u16 = unsigned short;
+using u8 = unsigned char;
+
+#define DEVICE __device__ __forceinline__
+
+constexpr int MAX_AXES = 8;
+enum Kind { UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
+
+// What the counting pass stores in place of a label.
+constexpr int MASKED = -1, BAD = -2;
+
+struct Operand {
+  char* address;
+  i64 kind, itemsize;
+  u64 sign, one, infinity;
+  i64 step, axes, sizes[MAX_AXES], strides[MAX_AXES];
+};
+
+struct Summary {
+  double value, total, weight, divisor, scale;
+  i64 count, invalid;
+  float value32;
+  u32 ticket;
+};
+
+struct Partial {
+  double sum;
+  i64 count, invalid;
+};
+
+struct Call {
+  Operand input, target, mask, sample_weight, class_weight, pos_weight, denominator, upstream;
+  Operand gradient;
+
+  Summary* summary;
+  Partial* partials;
+  void* values;
+  int* labels;
+  double* weights;
+  double* sequence_scales;
+  void* slopes;
+  void* piece_results;
+
+  i64 positions, classes, has_labels, sequence_length, averages;
+  i64 sentinel_count;
+  u64 sentinels[9];
+  i64 ignores_nan;
+  double parameters[2];
+  float parameters32[2];
+  double fixed_denominator, empty, grad_scale;
+
+  i64 replay, chunk;
+  i64 counting_chunk, tile_width, is_cleared;
+  i64 partial_count, pieces, team, cache_bytes, vectorised;
+};

@@ -1,0 +1,116 @@
+"""The counting pass, and the two short sums that open and close a call's summary."""
+
+from typing import Any
+
+from numba import float64, int32, uint8
+
+from rawmask._backends.cpu.intrinsics import add_in_any_order
+from rawmask._backends.cpu.selection import select
+from rawmask._backends.cpu.tiles import TILE, fill, read_float64
+from rawmask._jit import Pointer, Record, inline
+from rawmask._jit.intrinsics import SUMMARY, local_array, pointer, record_at
+from rawmask._jit.operands import class_weight_of, quotient
+from rawmask._jit.summary import close_sequence, close_summary, open_summary, partial_at
+from rawmask._record import BAD, BAD_DATA, DROPPED, KEPT, MASKED
+
+
+@inline
+def _resolve_rows(call: Record, start: int, count: int, states: Pointer, weights: Pointer) -> None:
+    """Leave one int32 for each row, so that the softmax loops need not know about masks."""
+    labels, numbers = pointer(call.labels + 4 * start, int32), local_array(float64, TILE)
+    if call.has_labels:
+        read_float64(call.target, start, count, numbers)
+    else:
+        fill(numbers, count, 0.0)
+    classes = float64(call.classes)
+    for i in range(count):
+        in_range = (numbers[i] >= 0) & (numbers[i] < classes)
+        label = int32(numbers[i] if in_range else 0.0)
+        state = BAD_DATA if (states[i] == KEPT) & (not in_range) else states[i]
+        states[i] = state
+        labels[i] = label if state == KEPT else MASKED if state == DROPPED else BAD
+    if call.weights:
+        for i in range(count):
+            pointer(call.weights, float64)[start + i] = weights[i]
+    if call.class_weight.address:
+        for i in range(count):
+            weights[i] *= class_weight_of(call, max(labels[i], 0), float64)
+
+
+@inline
+def _note_first_bad(partial: Record, start: int, count: int, states: Pointer) -> None:
+    seen = uint8(0)
+    for i in range(count):
+        seen = uint8(seen | states[i])
+    if seen & BAD_DATA:
+        for i in range(count):
+            if states[i] == BAD_DATA and not partial.invalid:
+                partial.invalid = 1 + start + i
+
+
+@inline
+def _kept_weight(states: Pointer, weights: Pointer, begin: int, end: int) -> float:
+    total = 0.0
+    for i in range(begin, end):
+        weight = weights[i]
+        total = add_in_any_order(total, weight if states[i] == KEPT else 0.0)
+    return total
+
+
+@inline
+def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+    """With `sequence_mean`, a chunk holds whole sequences."""
+    states, weights = local_array(uint8, TILE), local_array(float64, TILE)
+    is_weighted = call.sample_weight.address or call.class_weight.address or call.sequence_scales
+    for chunk in range(first, last):
+        partial, sequence_weight = partial_at(call, chunk), 0.0
+        partial.sum, partial.count, partial.invalid = 0.0, 0, 0
+        end = min((chunk + 1) * call.counting_chunk, call.positions)
+        for start in range(chunk * call.counting_chunk, end, TILE):
+            count = min(TILE, end - start)
+            if is_weighted:
+                fill(weights, count, 1.0)
+            kept = select(call, start, count, states, weights)
+            if call.labels:
+                _resolve_rows(call, start, count, states, weights)
+            _note_first_bad(partial, start, count, states)
+            partial.count += kept
+            if not call.sequence_scales:
+                partial.sum += _kept_weight(states, weights, 0, count) if is_weighted else kept
+                continue
+            done = 0
+            while done < count:
+                sequence = quotient(start + done, call.sequence_length)
+                boundary = (sequence + 1) * call.sequence_length - start
+                sequence_weight += _kept_weight(states, weights, done, min(boundary, count))
+                if boundary <= count:
+                    partial.sum += close_sequence(call, sequence, sequence_weight)
+                    sequence_weight = 0.0
+                done = boundary
+
+
+@inline
+def _add_partials(call: Record, chunks: int) -> tuple[float, int, int]:
+    total, count, invalid = 0.0, 0, 0
+    for chunk in range(chunks):
+        partial = partial_at(call, chunk)
+        total, count = total + partial.sum, count + partial.count
+        invalid = invalid or partial.invalid
+    return total, count, invalid
+
+
+@inline
+def tally(call: Record, first: int, last: int, formula: Any, storage: Any) -> int:
+    weight, count, invalid = _add_partials(call, last)
+    open_summary(call, weight, count, invalid)
+    return invalid
+
+
+@inline
+def finish(call: Record, first: int, last: int, formula: Any, storage: Any) -> int:
+    total, _, invalid = _add_partials(call, last)
+    summary = record_at(call.summary, SUMMARY)
+    if invalid:
+        summary.invalid = min(invalid, summary.invalid or invalid)
+    close_summary(call, total)
+    return summary.invalid

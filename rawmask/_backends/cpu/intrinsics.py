@@ -1,0 +1,113 @@
+"""The few machine operations that the CPU loops ask LLVM for by name.
+
+Fast-math is never switched on for a whole function: it would delete the tests for NaN, and
+reorder the exact cancellations inside `exp`.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_BYTES = ir.IntType(8).as_pointer()
+
+
+@intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, fused where the processor can."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        product = builder.fmul(arguments[0], arguments[1], flags=["contract"])
+        return builder.fadd(product, arguments[2], flags=["contract"])
+
+    return a(a, a, a), generate
+
+
+@intrinsic
+def add_in_any_order(typing: Any, total: Any, term: Any) -> Any:
+    """An addition that lets a loop keep one running sum in each vector lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fadd(*arguments, flags=["reassoc", "nsz"])
+
+    return total(total, total), generate
+
+
+@intrinsic
+def larger(typing: Any, a: Any, b: Any) -> Any:
+    """A maximum that a loop can vectorise. For a NaN it gives either operand."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flags = ["nnan", "nsz"]
+        return builder.select(
+            builder.fcmp_ordered(">", *arguments, flags=flags), *arguments, flags=flags
+        )
+
+    return a(a, a), generate
+
+
+@intrinsic
+def hardware_float16_value(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.uint16), generate
+
+
+@intrinsic
+def hardware_float16_bits(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
+
+    return types.uint16(types.float32), generate
+
+
+@intrinsic
+def copy_bytes(typing: Any, destination: Any, source: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, start = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def transpose_square(typing: Any, destinations: Any, sources: Any, like: Any) -> Any:
+    """Four vectors of four elements of the type that `like` points to, by their addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(context.get_value_type(like.dtype), 4)
+        outputs, inputs = (
+            [builder.inttoptr(x, vector.as_pointer()) for x in cgutils.unpack_tuple(builder, four)]
+            for four in arguments[:2]
+        )
+        lines = [builder.load(x, align=1, typ=vector) for x in inputs]
+        halves = [ir.VectorType(ir.IntType(32), 4)(x) for x in ([0, 4, 1, 5], [2, 6, 3, 7])]
+        for _ in range(2):  # two riffle shuffles of the 16 elements
+            lines = [builder.shuffle_vector(*lines[k::2], half) for k in (0, 1) for half in halves]
+        for line, output in zip(lines, outputs, strict=True):
+            builder.store(line, output, align=1)
+        return context.get_dummy_value()
+
+    return types.void(destinations, sources, like), generate
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start fetching a cache line into L2. It never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        function = cgutils.get_or_insert_function(
+            builder.module,
+            ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word]),
+            "llvm.prefetch.p0",
+        )
+        read, keep_in_l2, data = word(0), word(2), word(1)
+        builder.call(function, [builder.inttoptr(arguments[0], _BYTES), read, keep_in_l2, data])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate

@@ -1,0 +1,58 @@
+"""Which loop a problem gets on the CPU, and how its work is divided."""
+
+import functools
+from typing import NamedTuple
+
+from rawmask._backends.cpu import columns, pointwise, rows
+from rawmask._backends.cpu.compiler import Kernel, kernel
+from rawmask._backends.cpu.storage import STORAGES
+from rawmask._backends.cpu.tiles import TILE
+from rawmask._backends.rounding import divide_up, round_up
+from rawmask._problem import Problem
+from rawmask._record import PARTIAL_WORDS, set_fields
+
+CHUNK_ELEMENTS = 2**16  # at least this many share a partial sum
+MAX_CHUNKS = 2**14
+SHORT_ROW = 96  # up to this many classes, a row alone does not fill the vectors
+FRESH_BYTES = 2**25  # glibc takes an allocation of this size from the system, already zeroed
+
+
+class Chunks(NamedTuple):
+    size: int  # positions; it depends on the problem alone, never on the number of threads
+    number: int
+    elements: int
+
+    @classmethod
+    def of(cls, positions: int, elements_each: int, multiple: int) -> "Chunks":
+        least = max(divide_up(CHUNK_ELEMENTS, elements_each), divide_up(positions, MAX_CHUNKS))
+        size = round_up(least, multiple)
+        return cls(size, divide_up(positions, size), positions * elements_each)
+
+
+class Plan:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, size, classes = problem, problem.size, problem.classes
+        along_classes = all(problem.layouts[x].has_contiguous_rows for x in ("input", "gradient"))
+        if not classes:
+            self.loop, tile_width = pointwise.pointwise, TILE
+        elif classes > (SHORT_ROW if along_classes else columns.MAX_CLASSES):
+            self.loop, tile_width = rows.rows, 1
+        else:
+            self.loop, tile_width = columns.columns, columns.tile_width(classes)
+        sequence = size // problem.sequences if problem.sequences and size else TILE
+        self.counting = Chunks.of(size, 1, sequence)
+        self.summing = Chunks.of(size, max(classes, 1), tile_width)
+        self.partial_words = max(self.counting.number, self.summing.number) * PARTIAL_WORDS
+        self.saves_slopes = self.loop is rows.rows
+        self.zeros_are_free = size * classes * problem.dtype.itemsize >= FRESH_BYTES
+
+        self.record = bytearray(problem.record)
+        sizes = {"counting_chunk": self.counting.size, "chunk": self.summing.size}
+        set_fields(self.record, sizes | {"tile_width": tile_width})
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return kernel(self.loop, self.problem.formula, STORAGES[self.problem.dtype.name])
+
+
+plan_for = functools.lru_cache(maxsize=512)(Plan)

@@ -1,0 +1,144 @@
+"""The pointwise loop: one formula for each element, a tile at a time."""
+
+from typing import Any
+
+from numba import float64, int32, uint8
+
+from rawmask._backends.cpu.intrinsics import add_in_any_order
+from rawmask._backends.cpu.selection import is_weighted, select, weigh
+from rawmask._backends.cpu.tiles import (
+    PART,
+    SPARE,
+    TILE,
+    contiguous_run,
+    fetch_ahead,
+    fill,
+    read_reals,
+    transfer,
+)
+from rawmask._jit import Pointer, Record, inline, interleaved
+from rawmask._jit.elementary import INFINITY
+from rawmask._jit.intrinsics import address_of, local_array, pointer
+from rawmask._jit.operands import is_outside_domain, parameters_of, real_or
+from rawmask._jit.summary import gradient_scale, partial_at
+from rawmask._record import KEPT
+
+
+@inline
+def _fetch_next(operand: Record, position: int) -> None:
+    if operand.axes == 1 and operand.strides[0] == operand.itemsize:
+        fetch_ahead(operand.address + position * operand.itemsize, PART * operand.itemsize)
+
+
+@interleaved
+def _apply_formula(
+    formula: Any, storage: Any, begin: int, end: int, tile: tuple[Pointer, ...], second: Any
+) -> Any:
+    """The hot loop. Masked elements are computed too, then replaced: that way it vectorises."""
+    # `firsts` holds the formula's first parameter, which may differ between positions.
+    states, inputs, targets, firsts, gains, losses, gradients = tile
+    zero = total = storage.real(0)
+    for i in range(begin, end):
+        x, y, first, gain = storage.widen(inputs[i]), targets[i], firsts[i], gains[i]
+        is_kept, loss, slope = states[i] == KEPT, zero, zero
+        if formula.is_builtin or is_kept:  # a user's function may not survive what is masked
+            loss, slope = formula.function(x, y, (first, second))
+        losses[i] = loss = loss if is_kept else zero
+        total = add_in_any_order(total, loss)
+        gradients[i] = storage.narrow(slope * gain if is_kept else zero)
+    return total
+
+
+@inline
+def _first_outside_domain(formula: Any, storage: Any, count: int, tile: tuple[Pointer, ...]) -> int:
+    """Its index in the tile, or TILE."""
+    states, inputs, targets, first = tile[0], tile[1], tile[2], int32(TILE)
+    for i in range(count):
+        is_outside = is_outside_domain(formula, storage.widen(inputs[i]), targets[i])
+        first = min(first, int32(i if is_outside & (states[i] == KEPT) else TILE))
+    return first
+
+
+@inline
+def _weighted_sum(count: int, states: Pointer, weights: Pointer, losses: Pointer) -> float:
+    total = 0.0
+    for i in range(count):
+        term = weights[i] * losses[i]
+        term = term if states[i] == KEPT else 0.0
+        losses[i] = term
+        total = add_in_any_order(total, term)
+    return total
+
+
+@inline
+def _sum(count: int, losses: Pointer) -> float:
+    total = 0.0
+    for i in range(count):
+        total = add_in_any_order(total, float64(losses[i]))
+    return total
+
+
+@inline
+def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+    real, element = storage.real, storage.element
+    states, weights = local_array(uint8, TILE), local_array(float64, TILE)
+    wide_gains, gains = local_array(float64, TILE), local_array(real, TILE)
+    spare_inputs, spare_gradients = local_array(element, TILE), local_array(element, TILE)
+    spare_targets, spare_firsts = local_array(float64, SPARE), local_array(float64, SPARE)
+    spare_losses = local_array(real, TILE)
+
+    # What is the same for all positions is written to its tile once.
+    scale = gradient_scale(call)
+    fill(gains, TILE, real(scale * real_or(call.upstream, 0, 1.0)))
+    firsts = pointer(address_of(spare_firsts), real)
+    parameter, second = parameters_of(call, real)
+    fill(firsts, TILE, parameter)
+
+    for chunk in range(first, last):
+        partial = partial_at(call, chunk)
+        partial.sum, partial.count, partial.invalid = 0.0, 0, 0
+        end = min((chunk + 1) * call.chunk, call.positions)
+        for start in range(chunk * call.chunk, end, TILE):
+            count = min(TILE, end - start)
+            losses, gradients = spare_losses, spare_gradients
+            if call.values:
+                losses = pointer(call.values + start * storage.real_size, real)
+            if call.gradient.address:
+                gradients = pointer(call.gradient.address + start * storage.size, element)
+            if select(call, start, count, states, weights) == 0:
+                fill(losses, count, 0)
+                fill(gradients, count, 0)
+                continue
+
+            source = contiguous_run(call.input, 0, start, count)
+            if source == 0 or source == address_of(gradients):  # aliasing would stop the vectors
+                source = address_of(spare_inputs)
+                transfer(call.input, 0, start, count, source, False)
+            targets = gains  # any numbers will do for a formula that has no target
+            if formula.has_target:
+                targets = read_reals(call.target, 0, start, count, spare_targets, storage)
+            if call.pos_weight.address:
+                firsts = read_reals(call.pos_weight, 0, start, count, spare_firsts, storage)
+            if is_weighted(call):
+                weigh(call, start, count, weights, wide_gains)
+                for i in range(count):
+                    gains[i] = wide_gains[i] * scale
+
+            tile = states, pointer(source, element), targets, firsts, gains, losses, gradients
+            total = 0.0
+            for part in range(0, count, PART):
+                _fetch_next(call.input, start + TILE + part)
+                _fetch_next(call.target, start + TILE + part)
+                _fetch_next(call.mask, start + TILE + part)
+                stop = min(part + PART, count)
+                total += _apply_formula(formula, storage, part, stop, tile, second)
+
+            if is_weighted(call):
+                partial.sum += _weighted_sum(count, states, weights, losses)
+            elif formula.has_target and abs(total) < INFINITY:
+                partial.sum += total
+            else:  # values of both signs cancel, or the short sums overflowed
+                partial.sum += _sum(count, losses)
+            if formula.unit_target and not partial.invalid:
+                bad = _first_outside_domain(formula, storage, count, tile)
+                partial.invalid = 1 + start + bad if bad < TILE else 0

@@ -1,0 +1,100 @@
+"""Which positions of a tile are kept, and with what weight."""
+
+from typing import Any
+
+from numba import float64, int64, types, uint8, uint16, uint32, uint64
+
+from rawmask._backends.cpu.compiler import shared
+from rawmask._backends.cpu.tiles import TILE, fill, gather, read_float64
+from rawmask._jit import Pointer, Record, inline
+from rawmask._jit.intrinsics import CALL, local_array, pointer
+from rawmask._jit.operands import quotient
+from rawmask._record import BAD_DATA, DROPPED, KEPT, SIGNED
+
+
+@inline
+def _apply_mask(mask: Record, start: int, count: int, states: Pointer) -> None:
+    numbers = local_array(float64, TILE)
+    if mask.itemsize == 1:
+        flags = pointer(gather(mask, 0, start, count, numbers), uint8)
+        for i in range(count):
+            states[i] = flags[i] != 0
+        return
+    read_float64(mask, start, count, numbers)
+    is_integer = mask.kind <= SIGNED
+    for i in range(count):
+        is_valid = is_integer | (numbers[i] == 1)
+        states[i] = DROPPED if numbers[i] == 0 else KEPT if is_valid else BAD_DATA
+
+
+@inline
+def _drop_sentinels(call: Record, element: Any, target: int, count: int, states: Pointer) -> None:
+    """Compares bits, so integers of every size are exact. A bad mask value stays bad."""
+    bits = pointer(target, element)
+    for index in range(call.sentinel_count):
+        sentinel = element(call.sentinels[index])
+        for i in range(count):
+            states[i] &= ~KEPT if bits[i] == sentinel else -1
+    if call.ignores_nan and call.target.kind > SIGNED:
+        magnitude, infinity = element(~call.target.sign), element(call.target.infinity)
+        for i in range(count):
+            states[i] &= ~KEPT if element(bits[i] & magnitude) > infinity else -1
+
+
+@shared(int64(CALL, int64, int64, types.CPointer(uint8), types.CPointer(float64)))
+def select(call: Record, start: int, count: int, states: Pointer, weights: Pointer) -> int:
+    """Fill `states`, and `weights` if there is a sample weight. Returns the number not dropped."""
+    if call.mask.address:
+        _apply_mask(call.mask, start, count, states)
+    else:
+        fill(states, count, KEPT)
+
+    if call.sentinel_count or call.ignores_nan:
+        target = gather(call.target, 0, start, count, local_array(uint64, TILE))
+        if call.target.itemsize == 1:
+            _drop_sentinels(call, uint8, target, count, states)
+        elif call.target.itemsize == 2:
+            _drop_sentinels(call, uint16, target, count, states)
+        elif call.target.itemsize == 4:
+            _drop_sentinels(call, uint32, target, count, states)
+        else:
+            _drop_sentinels(call, uint64, target, count, states)
+
+    if call.sample_weight.address:
+        read_float64(call.sample_weight, start, count, weights)
+        for i in range(count):
+            by_weight = DROPPED if weights[i] == 0 else KEPT if weights[i] > 0 else BAD_DATA
+            states[i] = by_weight if states[i] == KEPT else states[i]
+
+    kept = uint16(0)
+    for i in range(count):
+        kept = uint16(kept + (states[i] != DROPPED))
+    return kept
+
+
+@inline
+def is_weighted(call: Record) -> bool:
+    """Can the weight or the gain differ between positions?"""
+    upstream_varies = (call.upstream.axes > 1) | (call.upstream.strides[0] != 0)
+    return upstream_varies | (call.sample_weight.address | call.sequence_scales != 0)
+
+
+@shared(types.void(CALL, int64, int64, types.CPointer(float64), types.CPointer(float64)))
+def weigh(call: Record, start: int, count: int, weights: Pointer, gains: Pointer) -> None:
+    """Complete the sample `weights` with the sequences' scales; `gains` adds the upstream."""
+    if not call.sample_weight.address:
+        fill(weights, count, 1.0)
+    done = 0
+    while call.sequence_scales and done < count:
+        sequence = quotient(start + done, call.sequence_length)
+        end = min(count, (sequence + 1) * call.sequence_length - start)
+        scale = pointer(call.sequence_scales, float64)[sequence]
+        for i in range(done, end):
+            weights[i] *= scale
+        done = end
+    if call.upstream.address:
+        read_float64(call.upstream, start, count, gains)
+    else:
+        fill(gains, count, 1.0)
+    for i in range(count):
+        gains[i] *= weights[i]

@@ -1,0 +1,67 @@
+"""Running a kernel's chunks on a thread pool.
+
+Numba's own parallel layers abort after a fork, or under two Python threads; data loaders do both.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+
+from rawmask._backends.cpu.compiler import Kernel
+from rawmask._backends.rounding import divide_up
+
+SERIAL_ELEMENTS = 2**18  # below this, waking a thread costs more than it saves
+TASKS_PER_THREAD = 8  # several, because masks make some chunks much cheaper than others
+
+_pool: ThreadPoolExecutor | None = None
+
+
+def _forget_pool() -> None:
+    global _pool
+    _pool = None  # a forked child has none of its parent's threads
+    global_compiler_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    # Forking in the middle of another thread's compilation would leave the lock held for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=_forget_pool,
+    )
+
+
+def run(kernel: Kernel, record: int, chunks: int, elements: int) -> None:
+    """Run chunks 0 to `chunks`. Each has its own partial sum, so who runs it changes no bit."""
+    global _pool
+    if elements < SERIAL_ELEMENTS or chunks == 1:
+        kernel(record, 0, chunks)
+        return
+    threads = numba.config.NUMBA_NUM_THREADS
+    step = divide_up(chunks, threads * TASKS_PER_THREAD)
+    starts = iter(range(0, chunks, step))
+
+    def work() -> None:
+        for first in starts:
+            kernel(record, first, min(first + step, chunks))
+
+    helpers = []
+    try:
+        if _pool is None:
+            _pool = ThreadPoolExecutor(max(1, threads - 1), "rawmask")
+        try:
+            for _ in range(min(threads, chunks) - 1):
+                helpers.append(_pool.submit(work))
+        except RuntimeError:  # the interpreter is exiting, so this thread does it all
+            pass
+        work()
+    finally:
+        # Even after Ctrl-C, no helper may go on writing to arrays that are about to be freed.
+        for _ in starts:
+            pass
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()

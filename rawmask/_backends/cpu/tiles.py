@@ -1,0 +1,181 @@
+"""Moving a tile of any operand into a contiguous buffer, and back.
+
+The loops compute only on contiguous tiles that stay in the cache. Strides, broadcasting and
+foreign dtypes are dealt with here, once for each tile, and cost nothing where there are none.
+"""
+
+from typing import Any
+
+from numba import (
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    types,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+
+from rawmask._backends.cpu.compiler import shared
+from rawmask._backends.cpu.intrinsics import copy_bytes, prefetch
+from rawmask._jit import Pointer, Record, inline
+from rawmask._jit.conversions import bfloat16_value
+from rawmask._jit.elementary import float16_value
+from rawmask._jit.intrinsics import OPERAND, address_of, local_array, pointer
+from rawmask._jit.operands import locate, quotient
+from rawmask._record import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED
+
+CACHE_LINE = 64
+TILE = 1024
+PART = 256  # elements between requests for memory; a longer burst of them would stall
+SPARE = 2 * TILE  # float64s: room for a tile as it is stored, and converted
+
+
+@inline
+def fill(tile: Pointer, count: int, value: Any) -> None:
+    for i in range(count):
+        tile[i] = value
+
+
+@inline
+def fetch_ahead(address: int, size: int) -> None:
+    """Ask for memory that is needed next, so that it arrives while the arithmetic runs."""
+    for line in range(0, size, CACHE_LINE):
+        prefetch(address + line)
+
+
+@inline
+def _copy_as(
+    element: Any, size: int, to: int, to_stride: int, source: int, stride: int, count: int
+) -> None:
+    if stride == 0 and to_stride == size:
+        fill(pointer(to, element), count, pointer(source, element)[0])
+    elif to_stride == size:
+        for i in range(count):
+            pointer(to, element)[i] = pointer(source + i * stride, element)[0]
+    elif stride == size:
+        for i in range(count):
+            pointer(to + i * to_stride, element)[0] = pointer(source, element)[i]
+    else:
+        for i in range(count):
+            pointer(to + i * to_stride, element)[0] = pointer(source + i * stride, element)[0]
+
+
+@shared(types.void(int64, int64, int64, int64, int64, int64))
+def copy_strided(to: int, to_stride: int, source: int, stride: int, count: int, size: int) -> None:
+    if stride == size and to_stride == size:
+        copy_bytes(to, source, count * size)
+    elif size == 1:
+        _copy_as(uint8, 1, to, to_stride, source, stride, count)
+    elif size == 2:
+        _copy_as(uint16, 2, to, to_stride, source, stride, count)
+    elif size == 4:
+        _copy_as(uint32, 4, to, to_stride, source, stride, count)
+    else:
+        _copy_as(uint64, 8, to, to_stride, source, stride, count)
+
+
+@inline
+def _run_length(operand: Record, position: int, limit: int) -> int:
+    """How many positions from here, up to `limit`, are one stride apart."""
+    if operand.axes == 1:
+        return limit
+    size = operand.sizes[operand.axes - 1]
+    return min(limit, (quotient(position, size) + 1) * size - position)
+
+
+@shared(int64(OPERAND, int64, int64, int64))
+def contiguous_run(operand: Record, offset: int, start: int, count: int) -> int:
+    """The address of these positions, plus `offset`, if they are contiguous; otherwise 0."""
+    if operand.strides[operand.axes - 1] != operand.itemsize:
+        return 0
+    return locate(operand, start) + offset if _run_length(operand, start, count) == count else 0
+
+
+@shared(types.void(OPERAND, int64, int64, int64, int64, int64))
+def transfer(operand: Record, offset: int, start: int, count: int, tile: int, out: int) -> None:
+    """Copy positions into `tile`, or with `out` from it."""
+    size, stride, done = operand.itemsize, operand.strides[operand.axes - 1], 0
+    while done < count:
+        run = _run_length(operand, start + done, count - done)
+        there, here = locate(operand, start + done) + offset, tile + done * size
+        if out:
+            copy_strided(there, stride, here, size, run, size)
+        else:
+            copy_strided(here, size, there, stride, run, size)
+        done += run
+
+
+@inline
+def gather(operand: Record, offset: int, start: int, count: int, spare: Pointer) -> int:
+    """The address of these positions side by side: where they lie, or else copied to `spare`."""
+    address = contiguous_run(operand, offset, start, count)
+    if address == 0:
+        address = address_of(spare)
+        transfer(operand, offset, start, count, address, False)
+    return address
+
+
+@inline
+def _cast(element: Any, source: int, count: int, out: Pointer) -> None:
+    for i in range(count):
+        out[i] = pointer(source, element)[i]
+
+
+@shared(types.void(OPERAND, int64, int64, types.CPointer(float64)))
+def to_float64(operand: Record, source: int, count: int, out: Pointer) -> None:
+    """Convert contiguous elements of the operand's type."""
+    kind, size = operand.kind, operand.itemsize
+    if kind == FLOAT16:
+        for i in range(count):
+            out[i] = float16_value(pointer(source, uint16)[i])
+    elif kind == BFLOAT16:
+        for i in range(count):
+            out[i] = bfloat16_value(pointer(source, uint16)[i])
+    elif kind == FLOAT32:
+        _cast(float32, source, count, out)
+    elif kind == FLOAT64:
+        _cast(float64, source, count, out)
+    elif size == 1:
+        _cast(int8, source, count, out) if kind == SIGNED else _cast(uint8, source, count, out)
+    elif size == 2:
+        _cast(int16, source, count, out) if kind == SIGNED else _cast(uint16, source, count, out)
+    elif size == 4:
+        _cast(int32, source, count, out) if kind == SIGNED else _cast(uint32, source, count, out)
+    else:
+        _cast(int64, source, count, out) if kind == SIGNED else _cast(uint64, source, count, out)
+
+
+@shared(types.void(OPERAND, int64, int64, types.CPointer(float64)))
+def read_float64(operand: Record, start: int, count: int, out: Pointer) -> None:
+    to_float64(operand, gather(operand, 0, start, count, local_array(uint64, TILE)), count, out)
+
+
+@inline
+def as_reals(operand: Record, source: int, count: int, spare: Pointer, storage: Any) -> Pointer:
+    """Contiguous elements of the operand's type as reals: where they lie, or else in `spare`."""
+    if operand.kind != storage.kind:
+        wide = local_array(float64, TILE)
+        to_float64(operand, source, count, wide)
+        for i in range(count):
+            spare[i] = wide[i]
+    elif storage.is_real:
+        return pointer(source, storage.real)
+    else:
+        for i in range(count):
+            spare[i] = storage.widen(pointer(source, storage.element)[i])
+    return spare
+
+
+@inline
+def read_reals(
+    operand: Record, offset: int, start: int, count: int, spare: Pointer, storage: Any
+) -> Pointer:
+    """Reals for these positions. `spare` has room for SPARE float64s."""
+    raw = pointer(address_of(spare) + 8 * TILE, uint64)
+    source = gather(operand, offset, start, count, raw)
+    return as_reals(operand, source, count, pointer(address_of(spare), storage.real), storage)

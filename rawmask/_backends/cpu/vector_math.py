@@ -1,0 +1,125 @@
+"""`exp` and `log` as branch-free polynomials, which LLVM vectorises where it cannot a call."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba import float32, float64, int32, int64
+from numba.extending import overload
+
+from rawmask._backends.cpu.intrinsics import multiply_add
+from rawmask._jit import INLINED, Real, Static, elementary, inline
+from rawmask._jit.elementary import INFINITY, NAN, ONE, TWO, ZERO
+from rawmask._jit.intrinsics import bit_cast
+
+
+def _float_format(real: Any, integer: Any, exp: Sequence[float], atanh: Sequence[float]) -> Static:
+    """`exp` holds the coefficients of exp(r), and `atanh` those of atanh(s) / s in s**2."""
+    number, info = np.dtype(real.name).type, np.finfo(real.name)
+    ln2_high = 0.693359375  # few bits, so that its product with an exponent is exact
+    return Static(
+        f"{real}_format",
+        real=real,
+        integer=integer,
+        mantissa_bits=info.nmant,
+        bias=info.maxexp - 1,
+        smallest=number(info.smallest_normal),
+        subnormal_scale=number(2.0**info.nmant),
+        sqrt_half_bits=int(number(math.sqrt(0.5)).view(integer.name)),
+        # Adding this rounds to an integer, and leaves it, biased, in the lowest bits.
+        rounder=number(1.5 * 2**info.nmant + info.maxexp - 1),
+        underflow=number(math.log(info.smallest_normal) - math.log(2)),  # 2**n has the bits of 0
+        log2_e=number(1 / math.log(2)),
+        ln2_high=number(ln2_high),
+        ln2_low=number(-2.1219444005469058277e-4),
+        exp_series=tuple(number(x) for x in reversed(exp)),
+        atanh_series=tuple(number(2 * x) for x in reversed(atanh)),
+    )
+
+
+FORMATS = {
+    # Fitted for the least relative error (minimax), which saves terms: 9e-8 for |r| <= ln(2) / 2,
+    # and 5e-9 for |s| <= 1 / 3.
+    float32: _float_format(
+        float32,
+        int32,
+        exp=(1, 0.99999970719, 0.49999149531, 0.16667636195, 0.04189792930, 0.00829031468),
+        atanh=(1, 0.33333208143, 0.20010763601, 0.14000902914, 0.14005992161),
+    ),
+    # Taylor series.
+    float64: _float_format(
+        float64,
+        int64,
+        exp=[1 / math.factorial(k) for k in range(13)],
+        atanh=[1 / (2 * k + 1) for k in range(16)],
+    ),
+}
+
+
+@inline
+def horner(coefficients: tuple[Real, ...], x: Real) -> Real:
+    total = coefficients[0]
+    for coefficient in coefficients[1:]:
+        total = multiply_add(total, x, coefficient)
+    return total
+
+
+@inline
+def polynomial_exp(x: Real, format: Any) -> Real:
+    """2**n * exp(r), where x = n ln 2 + r and r is small enough for a short polynomial."""
+    x = format.underflow if x < format.underflow else x
+    rounded = multiply_add(x, format.log2_e, format.rounder)
+    n = rounded - format.rounder
+    r = multiply_add(n, -format.ln2_low, multiply_add(n, -format.ln2_high, x))
+    exponent = format.integer(bit_cast(rounded, format.integer) << format.mantissa_bits)
+    return horner(format.exp_series, r) * bit_cast(exponent, format.real)
+
+
+@inline
+def twice_atanh(s: Real, format: Any) -> Real:
+    """log((1 + s) / (1 - s)), for |s| <= 1 / 3."""
+    return s * horner(format.atanh_series, s * s)
+
+
+@inline
+def polynomial_log(x: Real, low_part: Real, format: Any) -> Real:
+    """log(x + low_part) as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2**n * m."""
+    is_subnormal = x < format.smallest
+    bits = bit_cast(x * format.subnormal_scale if is_subnormal else x, format.integer)
+    exponent = format.integer(bits - format.sqrt_half_bits) >> format.mantissa_bits
+    m = bit_cast(format.integer(bits - (exponent << format.mantissa_bits)), format.real)
+    n = format.real(format.integer(exponent - format.mantissa_bits if is_subnormal else exponent))
+    s = ((m - ONE) + (low_part if n == ZERO else ZERO)) / (m + ONE)
+    value = multiply_add(n, format.ln2_low, twice_atanh(s, format))
+    value = multiply_add(n, format.ln2_high, value)
+    special = -INFINITY if x == ZERO else NAN if x < ZERO else x
+    return value if (x > ZERO) & (x < INFINITY) else special
+
+
+_ON_CPU = {"target": "cpu", "jit_options": INLINED, "strict": False}
+
+
+@overload(elementary.exp, **_ON_CPU)
+def _exp(x: Any) -> Any:
+    format = FORMATS[x]
+    return lambda x: polynomial_exp(x, format)
+
+
+@overload(elementary.log, **_ON_CPU)
+def _log(x: Any) -> Any:
+    format = FORMATS[x]
+    return lambda x: polynomial_log(x, type(x)(0), format)
+
+
+@overload(elementary.log1p, **_ON_CPU)
+def _log1p(x: Any) -> Any:
+    format = FORMATS[x]
+    # The second argument is what rounding `1 + x` loses. It matters only while that is near 1.
+    return lambda x: polynomial_log(ONE + x, x - ((ONE + x) - ONE), format)
+
+
+@overload(elementary.log1p_of_fraction, **_ON_CPU)
+def _log1p_of_fraction(x: Any) -> Any:
+    format = FORMATS[x]
+    return lambda x: twice_atanh(x / (TWO + x), format)

@@ -1,0 +1,23 @@
+"""The `numba-cuda` backend: the kernels of `cuda/`, file for file, written in Python."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import numpy as np
+
+from rawmask._backends.gpu.cupy_device import INSTALL_ADVICE
+from rawmask._backends.gpu.plan import Kernel
+from rawmask._device import Program
+from rawmask._errors import BackendError
+
+
+def load_compiler() -> Callable[[Kernel, int], Program]:
+    if find_spec("numba_cuda") is None:
+        raise BackendError(
+            f"backend='numba-cuda' needs numba-cuda, which is not installed. {INSTALL_ADVICE}"
+        )
+    # numba-cuda 0.30 looks this alias up whenever it compiles; NumPy 2.5 removed it.
+    vars(np).setdefault("row_stack", lambda *arguments, **options: np.vstack(*arguments, **options))
+    from rawmask._backends.numba_cuda.compiler import build
+
+    return build

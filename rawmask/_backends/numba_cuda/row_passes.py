@@ -1,0 +1,222 @@
+"""A team's two passes over the classes of one row: the statistics, and the gradient.
+
+Numba widens all integer arithmetic to 64 bits. The `int32` casts keep indices in one register.
+"""
+
+from typing import Any, NamedTuple
+
+from numba import cuda, float32, int32, int64, uint32
+
+from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, store_words
+from rawmask._backends.numba_cuda.partition import Partition, partition, single
+from rawmask._backends.numba_cuda.softmax import (
+    Running,
+    add_many,
+    add_one,
+    gradient_at,
+    merge_team,
+    nothing_seen,
+)
+from rawmask._backends.numba_cuda.storage import (
+    MAX_WIDTH,
+    load,
+    load_vector,
+    store,
+    store_vector,
+    unpack,
+)
+from rawmask._jit import Pointer, Real, Record, inline
+from rawmask._jit.elementary import INFINITY
+from rawmask._jit.intrinsics import local_array, pointer
+from rawmask._jit.operands import load_real, locate
+from rawmask._jit.softmax import Slope
+from rawmask._record import FLOAT32
+
+BATCH = 16  # elements for each rescaling; more would not fit 64 registers
+
+
+class RowView(NamedTuple):
+    logits: int
+    weights: int  # the address of the soft targets or the class weights
+    cache: int  # where the row's first classes are kept in shared memory
+    label: int
+    begin: int
+    end: int
+    cached: int
+
+
+@inline
+def lane_of(call: Record) -> int:
+    return int32(cuda.threadIdx.x & int32(call.team - 1))
+
+
+@inline
+def piece_of(call: Record, item: int) -> tuple[int, int, int]:
+    """The row, and its classes `begin` to `end`, that `item` stands for."""
+    row = item if call.pieces == 1 else int64(uint32(item) // uint32(call.pieces))  # few are split
+    begin = (item - row * call.pieces) * call.chunk
+    return row, int32(begin), int32(min(begin + call.chunk, call.classes))
+
+
+@inline
+def view_row(
+    call: Record, row: int, label: int, begin: int, end: int, cache: int, formula: Any, storage: Any
+) -> RowView:
+    logits = locate(call.input, row)
+    weights = locate(call.target, row) if formula.is_soft else call.class_weight.address
+    shift = logits & 15  # the copy has the alignment that the row has
+    cached = int32(int32(call.cache_bytes - shift) // storage.size if cache else 0)
+    label = int32(-1 if formula.is_soft else label)
+    return RowView(logits, weights, cache + shift, label, begin, end, cached)
+
+
+@inline
+def _weight(call: Record, view: RowView, j: int, formula: Any, storage: Any) -> Real:
+    operand = call.target if formula.is_soft else call.class_weight
+    if not formula.weighs_classes or not operand.address:
+        return storage.real(1)
+    return load_real(operand, view.weights + j * operand.step, storage.real)
+
+
+@inline
+def _allows_vectors(call: Record, operand: Record, formula: Any, storage: Any) -> bool:
+    """Weights of a rare type make the whole row go singly, which keeps the vector loops short."""
+    weights = call.target if formula.is_soft else call.class_weight
+    is_rare = weights.address != 0 and weights.kind != storage.kind and weights.kind != FLOAT32
+    return operand.step == storage.size and not (formula.weighs_classes and is_rare)
+
+
+@inline
+def _weight_vector(
+    call: Record, view: RowView, j: int, out: Pointer, formula: Any, storage: Any
+) -> None:
+    operand = call.target if formula.is_soft else call.class_weight
+    address = view.weights + j * operand.step
+    if not formula.weighs_classes or not operand.address:
+        for i in range(storage.vector.width):
+            out[i] = 1
+    elif operand.kind != storage.kind:
+        for i in range(storage.vector.width):
+            out[i], address = pointer(address, float32)[0], address + operand.step
+    elif operand.step != storage.size or address & 15:
+        for i in range(storage.vector.width):
+            out[i], address = load(address, storage), address + operand.step
+    else:
+        load_vector(address, out, storage.vector)
+
+
+@inline
+def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
+    """Every thread of the team gets the statistics of the view's classes."""
+    vector, team = storage.vector, int32(call.team)
+    in_vectors = _allows_vectors(call, call.input, formula, storage)
+    parts = partition(view.logits, in_vectors, view.begin, view.end, view.label, storage)
+    seen, i = nothing_seen(storage), lane_of(call)
+    while i < parts.singles:
+        keep_rolled()
+        j = single(parts, i, vector.width)
+        element = pointer(view.logits + j * call.input.step, storage.element)[0]
+        if j < view.cached:
+            pointer(view.cache, storage.element)[j] = element
+        weight = _weight(call, view, j, formula, storage)
+        seen = add_one(seen, storage.widen(element), weight, j == view.label, formula)
+        i = int32(i + team)
+
+    batch = 1 if formula.weighs_classes or storage.size == 8 else BATCH // vector.width
+    words, x = local_array(vector.word, BATCH), local_array(storage.real, BATCH)
+    weights = local_array(storage.real, MAX_WIDTH)
+    x[0] = x[1] = -INFINITY
+    nothing = vector.pack(x, 0)
+    source, copies = view.logits + parts.body * storage.size, view.cache + parts.body * storage.size
+    cached_vectors, first = int32(int32(view.cached - parts.body) // vector.width), lane_of(call)
+    while first < parts.vectors:
+        keep_rolled()
+        for k in range(batch):
+            v = int32(first + k * team)
+            for word in range(vector.words):
+                words[k * vector.words + word] = nothing
+            if v < parts.vectors and v != parts.label_vector:
+                load_words(source + 16 * v, words, k * vector.words, vector)
+        for k in range(batch):
+            v = int32(first + k * team)
+            if view.cached and v < min(parts.vectors, cached_vectors) and v != parts.label_vector:
+                store_words(copies + 16 * v, words, k * vector.words, vector)
+        if batch > 1 or first != parts.label_vector:
+            unpack(words, batch, x, vector)
+            j = int32(parts.body + first * vector.width)
+            _weight_vector(call, view, j, weights, formula, storage)
+            seen = add_many(seen, x, weights, batch * vector.width, formula)
+        first = int32(first + batch * team)
+    return merge_team(seen, team, formula)
+
+
+@inline
+def _write_vectors(
+    call: Record,
+    view: RowView,
+    parts: Partition,
+    gradient: int,
+    slope: Slope,
+    is_aligned: bool,
+    formula: Any,
+    storage: Any,
+) -> None:
+    vector, v = storage.vector, lane_of(call)
+    x, weights = local_array(storage.real, MAX_WIDTH), local_array(storage.real, MAX_WIDTH)
+    while v < parts.vectors:
+        keep_rolled()
+        if v != parts.label_vector:
+            j = int32(parts.body + v * vector.width)
+            row = view.cache if int32(j + vector.width) <= view.cached else view.logits
+            if is_aligned:
+                load_vector(row + j * storage.size, x, vector)
+            else:
+                for i in range(vector.width):
+                    x[i] = load(row + (j + i) * call.input.step, storage)
+            _weight_vector(call, view, j, weights, formula, storage)
+            for i in range(vector.width):
+                x[i] = gradient_at(slope, x[i], weights[i], False, formula)
+            store_vector(gradient + j * storage.size, x, 0, vector)
+        v = int32(v + call.team)
+
+
+@inline
+def write_gradient(
+    call: Record, view: RowView, gradient: int, slope: Slope, formula: Any, storage: Any
+) -> None:
+    """The vectors follow the gradient's alignment, which a sliced input need not share."""
+    in_vectors = _allows_vectors(call, call.gradient, formula, storage)
+    parts = partition(gradient, in_vectors, view.begin, view.end, view.label, storage)
+    i = lane_of(call)
+    while i < parts.singles:
+        keep_rolled()
+        j = single(parts, i, storage.vector.width)
+        address = (
+            view.cache + j * storage.size if j < view.cached else view.logits + j * call.input.step
+        )
+        weight = _weight(call, view, j, formula, storage)
+        value = gradient_at(slope, load(address, storage), weight, j == view.label, formula)
+        store(gradient + j * call.gradient.step, value, storage)
+        i = int32(i + call.team)
+    if call.input.step == storage.size and not (view.logits - gradient) & 15:
+        _write_vectors(call, view, parts, gradient, slope, True, formula, storage)
+    else:
+        _write_vectors(call, view, parts, gradient, slope, False, formula, storage)
+
+
+@inline
+def fill_gradient(call: Record, view: RowView, gradient: int, value: Real, storage: Any) -> None:
+    """For a row that is masked, or bad. Its logits are not read."""
+    vector, in_vectors = storage.vector, call.gradient.step == storage.size
+    parts = partition(gradient, in_vectors, view.begin, view.end, int32(-1), storage)
+    values, i, v = local_array(storage.real, MAX_WIDTH), lane_of(call), lane_of(call)
+    for k in range(vector.width):
+        values[k] = value
+    while i < parts.singles:
+        keep_rolled()
+        store(gradient + single(parts, i, vector.width) * call.gradient.step, value, storage)
+        i = int32(i + call.team)
+    while v < parts.vectors:
+        keep_rolled()
+        store_vector(gradient + parts.body * storage.size + 16 * v, values, 0, vector)
+        v = int32(v + call.team)

@@ -1,0 +1,63 @@
+"""The softmax loop: a team of threads takes one row at a time.
+
+A team is one thread, a few lanes or a whole block, as the row's length suits. It serves every
+layout.
+"""
+
+from typing import Any
+
+from numba import cuda, int32, uint32
+
+from rawmask._backends.numba_cuda.intrinsics import row_caches
+from rawmask._backends.numba_cuda.reduce import finish, team_barrier
+from rawmask._backends.numba_cuda.row_passes import (
+    fill_gradient,
+    lane_of,
+    piece_of,
+    scan,
+    view_row,
+    write_gradient,
+)
+from rawmask._backends.numba_cuda.softmax import conclude_row, replayed_slope, with_gain
+from rawmask._jit import Record, inline
+from rawmask._jit.elementary import NAN
+from rawmask._jit.intrinsics import pointer
+from rawmask._jit.operands import locate
+from rawmask._record import MASKED
+
+
+@inline
+def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
+    real, team, items = storage.real, int32(call.team), call.positions * call.pieces
+    teams = int32(uint32(cuda.blockDim.x) // uint32(team))
+    team_index = int32(uint32(cuda.threadIdx.x) // uint32(team))
+    cache = row_caches() + int32(team_index * call.cache_bytes) if gradient else 0
+    replay = gradient and call.replay != 0
+    total, first = 0.0, cuda.blockIdx.x * teams
+
+    # The teams of a warp shuffle together, so one without work goes along with an empty range.
+    while first < items:
+        has_row = first + team_index < items
+        row, begin, end = piece_of(call, first + team_index if has_row else 0)
+        label = int32(pointer(call.labels, int32)[row] if has_row else MASKED)
+        if replay:
+            slope = replayed_slope(call, row, label, real)
+        else:
+            read_to = end if label >= 0 else begin
+            view = view_row(call, row, label, begin, read_to, cache, formula, storage)
+            seen, owner = scan(call, view, formula, storage), has_row and lane_of(call) == 0
+            slope, loss = conclude_row(call, row, label, seen, owner, formula)
+            total += loss
+
+        if gradient:
+            team_barrier(team)  # the cache is complete, and the gradient may overwrite the logits
+            view = view_row(call, row, label, begin, end, cache, formula, storage)
+            out = locate(call.gradient, row)
+            if label >= 0:
+                write_gradient(call, view, out, with_gain(call, row, slope), formula, storage)
+            elif has_row:
+                fill_gradient(call, view, out, real(0) if label == MASKED else real(NAN), storage)
+            team_barrier(team)  # the cache is free
+        first += cuda.gridDim.x * teams
+    if not replay:
+        finish(call, total)

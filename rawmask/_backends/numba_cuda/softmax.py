@@ -1,0 +1,178 @@
+"""What the softmax loops share: a row's running statistics, and the step from those to its loss."""
+
+from typing import Any, NamedTuple
+
+from rawmask._backends.numba_cuda.reduce import add, maximum, report_bad_position, team_reduce
+from rawmask._formulas import times
+from rawmask._jit import Pointer, Real, Record, inline
+from rawmask._jit.elementary import INFINITY, NAN, ONE, ZERO, exp
+from rawmask._jit.intrinsics import pointer
+from rawmask._jit.operands import class_weight_of, real_or, row_weight
+from rawmask._jit.softmax import Slope, Statistics, evaluate_row, save_slope, saved_slope, scaled
+from rawmask._jit.summary import gradient_scale
+from rawmask._record import MASKED
+
+
+class Running(NamedTuple):
+    """`Statistics` of the classes seen so far.
+
+    Soft targets have no label. There, all classes at the maximum are kept apart in its place.
+    """
+
+    maximum: Real
+    label_logit: Real
+    others: Real
+    label_weight: Real
+    other_weight: Real
+    spread: Real
+    ties: Real  # soft targets: the classes at the maximum
+    negatives: Real  # soft targets: the bad ones
+
+
+@inline
+def nothing_seen(storage: Any) -> Running:
+    zero = storage.real(0)
+    # The maximum is finite, so that a run of -inf logits gives exp(-inf), not exp(-inf + inf).
+    return Running(storage.lowest, zero, zero, zero, zero, zero, zero, zero)
+
+
+@inline
+def _raise_maximum(seen: Running, x: Real, formula: Any) -> Running:
+    old, label_logit, others, label_weight, other_weight, spread, ties, negatives = seen
+    new = max(old, x)
+    if formula.weighs_classes:
+        spread += times(label_weight + other_weight, new - old)
+    if formula.is_soft and new > old:
+        others, other_weight = others + ties, other_weight + label_weight
+        ties = label_weight = ZERO
+    others *= exp(old - new)
+    return Running(new, label_logit, others, label_weight, other_weight, spread, ties, negatives)
+
+
+@inline
+def _add_class(seen: Running, x: Real, weight: Real, is_label: bool, formula: Any) -> Running:
+    """For an `x` that is not above the maximum."""
+    top, label_logit, others, label_weight, other_weight, spread, ties, negatives = seen
+    apart = x == top if formula.is_soft else is_label
+    label_logit = x if is_label else label_logit
+    others += ZERO if apart else exp(x - top)
+    if formula.weighs_classes:
+        label_weight += weight if apart else ZERO
+        other_weight += ZERO if apart else weight
+        spread += times(weight, top - x + formula.offset(weight))
+    if formula.is_soft:
+        ties = ties + (ONE if apart else ZERO)
+        negatives = negatives + (ONE if weight < ZERO else ZERO)
+    return Running(top, label_logit, others, label_weight, other_weight, spread, ties, negatives)
+
+
+@inline
+def add_one(seen: Running, x: Real, weight: Real, is_label: bool, formula: Any) -> Running:
+    return _add_class(_raise_maximum(seen, x, formula), x, weight, is_label, formula)
+
+
+@inline
+def add_many(seen: Running, x: Pointer, weights: Pointer, count: int, formula: Any) -> Running:
+    """Add classes that are not the label, and rescale once for all of them."""
+    largest = x[0]
+    for i in range(1, count):
+        largest = max(largest, x[i])
+    seen = _raise_maximum(seen, largest, formula)
+    for i in range(count):
+        seen = _add_class(seen, x[i], weights[i] if formula.weighs_classes else ONE, False, formula)
+    return seen
+
+
+@inline
+def merge(a: Running, b: Running, formula: Any) -> Running:
+    a, b = _raise_maximum(a, b.maximum, formula), _raise_maximum(b, a.maximum, formula)
+    return Running(
+        a.maximum,
+        a.label_logit + b.label_logit,
+        a.others + b.others,
+        a.label_weight + b.label_weight,
+        a.other_weight + b.other_weight,
+        a.spread + b.spread,
+        a.ties + b.ties,
+        a.negatives + b.negatives,
+    )
+
+
+@inline
+def merge_team(seen: Running, team: int, formula: Any) -> Running:
+    seen = _raise_maximum(seen, team_reduce(seen.maximum, team, maximum), formula)
+    top, label_logit, others, label_weight, other_weight, spread, ties, negatives = seen
+    others = team_reduce(others, team, add)
+    if formula.is_soft:
+        ties, negatives = team_reduce(ties, team, add), team_reduce(negatives, team, add)
+    else:
+        label_logit = team_reduce(label_logit, team, add)
+    if formula.weighs_classes:
+        label_weight = team_reduce(label_weight, team, add)
+        other_weight, spread = team_reduce(other_weight, team, add), team_reduce(spread, team, add)
+    return Running(top, label_logit, others, label_weight, other_weight, spread, ties, negatives)
+
+
+@inline
+def _evaluate(call: Record, seen: Running, label: int, formula: Any) -> tuple[Real, Slope]:
+    top, label_logit, others, label_weight, other_weight, spread, ties, _ = seen
+    if formula.is_soft:
+        label_logit, others = top if ties else -INFINITY, others + max(ties - ONE, ZERO)
+    elif not formula.weighs_classes:
+        label_weight = class_weight_of(call, label, type(top))
+    found = Statistics(top, label_logit, others, label_weight, other_weight, spread)
+    loss, slope = evaluate_row(call, formula, found)
+    # A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
+    has_label = not formula.is_soft or ties == ONE
+    return loss, Slope(top, slope.a, slope.b, slope.label if has_label else NAN)
+
+
+@inline
+def _slope_of_bad_data(real: Any) -> Slope:
+    return Slope(real(NAN), real(NAN), real(NAN), real(NAN))
+
+
+@inline
+def conclude_row(
+    call: Record, row: int, label: int, seen: Running, owner: bool, formula: Any
+) -> tuple[Slope, Real]:
+    """Evaluate a row whose `label` may be MASKED or BAD. One thread, the `owner`, records it.
+
+    Returns its slope, and this thread's share of the total.
+    """
+    real = type(seen.maximum)
+    loss, slope = real(NAN), _slope_of_bad_data(real)
+    if label >= 0 and seen.negatives == ZERO:
+        loss, slope = _evaluate(call, seen, label, formula)
+    if not owner:
+        return slope, real(0)
+    loss = real(0) if label == MASKED else row_weight(call, row, real) * loss
+    if call.values:
+        pointer(call.values, real)[row] = loss
+    if call.slopes and label >= 0:
+        save_slope(call, row, slope)
+    if label >= 0 and seen.negatives > ZERO:
+        report_bad_position(call)
+    return slope, loss
+
+
+@inline
+def replayed_slope(call: Record, row: int, label: int, real: Any) -> Slope:
+    return saved_slope(call, row, real) if label >= 0 else _slope_of_bad_data(real)
+
+
+@inline
+def with_gain(call: Record, row: int, slope: Slope) -> Slope:
+    real = type(slope.a)
+    scale = real(gradient_scale(call))
+    return scaled(slope, row_weight(call, row, real) * scale * real_or(call.upstream, row, real(1)))
+
+
+@inline
+def gradient_at(slope: Slope, x: Real, weight: Real, is_label: bool, formula: Any) -> Real:
+    if formula.is_soft:  # a maximum that is not shared stands in for the label
+        is_label = x == slope.maximum and slope.label == slope.label
+    elsewhere = slope.a * exp(x - slope.maximum)
+    if formula.weighs_classes:
+        elsewhere += slope.b * weight
+    return slope.label if is_label else elsewhere

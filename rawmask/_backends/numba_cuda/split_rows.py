@@ -1,0 +1,55 @@
+"""The forward pass for a few very long rows, which would leave most of the GPU idle.
+
+Each block scans one piece of a row, and the last block merges them. `rows` then writes the
+gradient.
+"""
+
+from typing import Any
+
+from numba import cuda, int32, int64
+
+from rawmask._backends.gpu.plan import WARP
+from rawmask._backends.numba_cuda.intrinsics import keep_rolled
+from rawmask._backends.numba_cuda.reduce import is_last_block, publish
+from rawmask._backends.numba_cuda.row_passes import piece_of, scan, view_row
+from rawmask._backends.numba_cuda.softmax import (
+    Running,
+    conclude_row,
+    merge,
+    merge_team,
+    nothing_seen,
+)
+from rawmask._jit import Pointer, Record, inline
+from rawmask._jit.intrinsics import pointer
+from rawmask._record import STATISTICS_FIELDS
+
+
+@inline
+def _result_of(call: Record, piece: int, storage: Any) -> Pointer:
+    return pointer(call.piece_results + piece * STATISTICS_FIELDS * storage.real_size, storage.real)
+
+
+@inline
+def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
+    labels, (row, begin, end) = pointer(call.labels, int32), piece_of(call, int64(cuda.blockIdx.x))
+    if labels[row] >= 0:
+        view = view_row(call, row, labels[row], begin, end, 0, formula, storage)
+        seen = scan(call, view, formula, storage)
+        if cuda.threadIdx.x == 0:
+            for field in range(STATISTICS_FIELDS):
+                _result_of(call, cuda.blockIdx.x, storage)[field] = seen[field]
+    if not is_last_block(call):
+        return
+
+    total, row, lane = 0.0, cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
+    while row < call.positions:
+        seen, piece = nothing_seen(storage), lane
+        while labels[row] >= 0 and piece < call.pieces:
+            keep_rolled()
+            x = _result_of(call, row * call.pieces + piece, storage)
+            seen = merge(seen, Running(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]), formula)
+            piece += WARP
+        seen = merge_team(seen, WARP, formula)
+        total += conclude_row(call, row, labels[row], seen, lane == 0, formula)[1]
+        row += cuda.blockDim.x // WARP
+    publish(call, total)

@@ -1,0 +1,141 @@
+"""The records that Python and the kernels exchange. `cuda/records.cuh` mirrors them.
+
+Every kernel, on every backend, takes one argument: a CALL. Addresses are plain integers, and 0
+means that an array is absent.
+"""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rawmask._device import Array
+
+MAX_AXES = 8
+
+# How an operand's bits are to be read. Booleans are UNSIGNED.
+UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(6)
+
+# What a position's mask, sentinels and weight make of it.
+DROPPED, KEPT, BAD_DATA = range(3)
+
+# What the counting pass stores in place of a label.
+MASKED, BAD = -1, -2
+
+
+def _record(*fields: tuple[Any, ...]) -> Any:
+    return np.dtype(list(fields), align=True)
+
+
+# An array that is addressed by position. Its axes are merged wherever the strides allow, so a
+# contiguous array has one, and a broadcast axis has stride 0.
+OPERAND = _record(
+    ("address", "i8"),
+    ("kind", "i8"),
+    ("itemsize", "i8"),
+    ("sign", "u8"),  # the sign bit, or 0
+    ("one", "u8"),  # for floats, the bits of 1.0
+    ("infinity", "u8"),  # magnitudes above these bits are NaN
+    ("step", "i8"),  # bytes from one class to the next
+    ("axes", "i8"),
+    ("sizes", "i8", (MAX_AXES,)),
+    ("strides", "i8", (MAX_AXES,)),  # in bytes
+)
+
+CALL = _record(
+    ("input", OPERAND),
+    ("target", OPERAND),
+    ("mask", OPERAND),
+    ("sample_weight", OPERAND),
+    ("class_weight", OPERAND),
+    ("pos_weight", OPERAND),  # replaces the first parameter, position by position
+    ("denominator", OPERAND),
+    ("upstream", OPERAND),
+    ("gradient", OPERAND),
+    # Contiguous outputs and scratch. "Real" is float64 for float64 input, otherwise float32.
+    ("summary", "i8"),  # one SUMMARY
+    ("partials", "i8"),  # a PARTIAL for each block or chunk
+    ("values", "i8"),  # a real for each position, for reduction="none"
+    ("labels", "i8"),  # an int32 for each position of a class loss: its label, MASKED or BAD
+    ("weights", "i8"),  # a float64 for each position of a class loss: its sample weight
+    ("sequence_scales", "i8"),  # a float64 for each sequence: 1 / its weight
+    ("slopes", "i8"),  # SLOPE_FIELDS reals for each row, saved for the backward pass
+    ("piece_results", "i8"),  # what the pieces of a split row or sequence found
+    # The problem.
+    ("positions", "i8"),
+    ("classes", "i8"),  # 0 for a pointwise loss
+    ("has_labels", "i8"),
+    ("sequence_length", "i8"),
+    ("averages", "i8"),
+    ("sentinel_count", "i8"),
+    ("sentinels", "u8", (9,)),  # as the target's bits; a sentinel of 0.0 brings -0.0 along
+    ("ignores_nan", "i8"),
+    ("parameters", "f8", (2,)),  # the formula's
+    ("parameters32", "f4", (2,)),  # so that no GPU loop has to convert them
+    ("fixed_denominator", "f8"),  # negative for none
+    ("empty", "f8"),
+    ("grad_scale", "f8"),
+    # How this launch divides the work.
+    ("replay", "i8"),  # a backward pass: write the gradient, and nothing else
+    ("chunk", "i8"),  # positions in one partial sum on the CPU; the length of a piece on a GPU
+    # On the CPU only.
+    ("counting_chunk", "i8"),
+    ("tile_width", "i8"),  # positions in a tile of the columns loop
+    ("is_cleared", "i8"),  # the gradient holds zeros already
+    # On a GPU only.
+    ("partial_count", "i8"),
+    ("pieces", "i8"),  # that a row or a sequence is split into
+    ("team", "i8"),  # threads that share a row
+    ("cache_bytes", "i8"),  # shared memory for each team
+    ("vectorised", "i8"),  # the layouts allow 16-byte accesses
+)
+
+SUMMARY = _record(
+    ("value", "f8"),
+    ("total", "f8"),
+    ("weight", "f8"),
+    ("divisor", "f8"),
+    ("scale", "f8"),  # d value / d total
+    ("count", "i8"),
+    ("invalid", "i8"),
+    ("value32", "f4"),
+    ("ticket", "u4"),  # GPU blocks that have finished
+)
+
+# On the CPU, which raises for bad data, `invalid` is 1 + the first bad position instead.
+PARTIAL = _record(("sum", "f8"), ("count", "i8"), ("invalid", "i8"))
+
+SLOPE_FIELDS = 4  # reals in a row's Slope
+STATISTICS_FIELDS = 8  # reals in the statistics of a piece of a split row
+
+SUMMARY_WORDS = SUMMARY.itemsize // 8
+PARTIAL_WORDS = PARTIAL.itemsize // 8
+
+# A CALL is held as bytes, which are several times faster to write than a NumPy record. An
+# operand's offset is also that of its address.
+_INT, _FLOAT = struct.Struct("q").pack_into, struct.Struct("d").pack_into
+_WRITERS = {
+    name: (_FLOAT if dtype.kind == "f" else _INT, offset)
+    for name, (dtype, offset) in CALL.fields.items()
+}
+_SUMMARY_FIELDS = {
+    name: (dtype, offset // dtype.itemsize) for name, (dtype, offset) in SUMMARY.fields.items()
+}
+
+
+def set_fields(record: bytearray, fields: Mapping[str, float]) -> None:
+    for name, value in fields.items():
+        write, offset = _WRITERS[name]
+        write(record, offset, value)
+
+
+def set_operand(record: bytearray, name: str, operand: bytes) -> None:
+    offset = _WRITERS[name][1]
+    record[offset : offset + OPERAND.itemsize] = operand
+
+
+def summary_field(summary: Array, name: str) -> Array:
+    """A 0-d view of one field of a SUMMARY that is held as float64 words."""
+    dtype, index = _SUMMARY_FIELDS[name]
+    return summary.view(dtype)[index, ...]
