@@ -1,0 +1,3 @@
+from rawmask._cli import main
+
+main(prog_name="rawmask")

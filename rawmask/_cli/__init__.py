@@ -1,0 +1,158 @@
+"""The `rawmask` command."""
+
+import importlib.metadata
+import platform
+import re
+import signal
+import sys
+from typing import Any
+
+import click
+import numba
+
+from rawmask._backends import load_backend
+from rawmask._cli.evaluation import evaluate_files
+from rawmask._cli.stored import FileError
+from rawmask._device import get_device
+from rawmask._errors import BackendError
+from rawmask._options import BACKENDS, REDUCTIONS
+
+LOSSES = (
+    "cross_entropy", "focal_loss", "soft_cross_entropy", "kl_divergence", "linear_cross_entropy",
+    "mse_loss", "l1_loss", "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits",
+    "sigmoid_focal_loss", "masked_mean",
+)  # fmt: skip
+_NONE = "none"  # as a flag's value
+
+
+class _Name(click.Choice):
+    """A choice in which hyphens and underscores are the same."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        spellings = {choice.replace("-", "_"): choice for choice in self.choices}
+        return super().convert(spellings.get(value.replace("-", "_"), value), param, ctx)
+
+
+def _number(text: str) -> float:
+    try:
+        return int(text)  # exactly, however large
+    except ValueError:
+        return float(text)
+
+
+def _numbers(context: Any, parameter: Any, texts: tuple[str, ...]) -> Any:
+    parts = [part for text in texts for part in text.split(",")]
+    try:
+        return tuple(_number(part) for part in parts if part.lower() != _NONE) if parts else None
+    except ValueError:
+        raise click.BadParameter(
+            f"{','.join(parts)!r} is not a list of numbers, or 'none'."
+        ) from None
+
+
+def _number_or_text(context: Any, parameter: Any, text: str | None) -> Any:
+    try:
+        return text and float(text)
+    except ValueError:
+        return text
+
+
+@click.group()
+def main() -> None:
+    """Masked losses for saved arrays."""
+
+
+@main.command("eval", epilog=f"LOSS is one of: {', '.join(LOSSES)}.")
+@click.argument("loss", type=_Name(LOSSES), metavar="LOSS")
+@click.argument("input")
+@click.argument("target", required=False)
+@click.option("--mask", metavar="FILE", help="Non-zero keeps.")
+@click.option("--sample-weight", metavar="FILE", help="A weight for each position.")
+@click.option(
+    "--ignore-index",
+    multiple=True,
+    callback=_numbers,
+    metavar="N[,N...]",
+    help="Labels to mask, or 'none'. [default: -100]",
+)
+@click.option(
+    "--ignore-value",
+    multiple=True,
+    callback=_numbers,
+    metavar="X[,X...]",
+    help="Targets to mask; may be nan.",
+)
+@click.option("--axis", type=int, help="The input's class axis. [default: -1]")
+@click.option("--shift", is_flag=True, help="Score position t against target t + 1.")
+@click.option("--reduction", type=_Name(REDUCTIONS), help="[default: mean]")
+@click.option("--denominator", type=float, help="Divide by this, not by the kept weight.")
+@click.option("--empty", type=float, help="The mean of nothing. [default: 0]")
+@click.option("--class-weight", metavar="FILE")
+@click.option("--label-smoothing", type=float)
+@click.option("--z-loss", type=float)
+@click.option("--gamma", type=float)
+@click.option("--alpha", callback=_number_or_text, metavar="X|none")
+@click.option("--delta", type=float)
+@click.option("--pos-weight", callback=_number_or_text, metavar="X|FILE")
+@click.option("--linear-weight", metavar="FILE")
+@click.option("--linear-bias", metavar="FILE")
+@click.option("--grad", metavar="FILE.npy", help="Save the input's gradient.")
+@click.option("--grad-scale", type=float)
+@click.option("--per-position", metavar="FILE.npy", help="Save the unreduced losses.")
+@click.option("--backend", type=_Name(BACKENDS), help="[default: cupy if there is a GPU]")
+@click.option("--json", is_flag=True, help="Print one JSON object.")
+def evaluate(loss: str, **flags: Any) -> None:
+    """Score saved predictions of any size.
+
+    INPUT, TARGET and each FILE are .npy, .npz, .safetensors or .pt. FILE:KEY picks one of several
+    arrays.
+    """
+    given = {name: value for name, value in flags.items() if value is not None}
+    if str(given.get("alpha", "")).lower() == _NONE:
+        given["alpha"] = None
+    # As an exception, a request to stop removes unfinished outputs just as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        evaluate_files(loss, given)
+    except (FileError, BackendError, TypeError, ValueError) as error:
+        click.echo(f"rawmask: {_in_flags(str(error))}", err=True)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        click.echo("rawmask: interrupted", err=True)
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _in_flags(message: str) -> str:
+    """One line, with the library's advice spelled as flags."""
+    keyword = r"\b(axis|ignore_index|ignore_value|sample_weight)="
+    return re.sub(
+        keyword, lambda match: f"--{match[1].replace('_', '-')} ", " ".join(message.splitlines())
+    )
+
+
+@main.command()
+def info() -> None:
+    """List the versions and the backends."""
+    found = {
+        x.name.replace("_", "-"): x.version for x in importlib.metadata.distributions() if x.name
+    }
+    lines = {"python": platform.python_version()}
+    for pattern in ("rawmask", "numpy", "numba", "ml-dtypes", "cupy(-.*)?", "numba-cuda", "torch"):
+        matches = {name: version for name, version in found.items() if re.fullmatch(pattern, name)}
+        lines |= matches or {pattern.partition("(")[0]: "not installed"}
+    lines |= {f"backend {name}": _availability(name) for name in BACKENDS}
+    for name, text in lines.items():
+        click.echo(f"{name:20}{text}")
+
+
+def _availability(name: str) -> str:
+    if name == "cpu":
+        return f"available, {numba.config.NUMBA_NUM_THREADS} threads"
+    try:
+        gpu = get_device().properties()
+        load_backend(name)
+    except BackendError as error:
+        return f"unavailable: {_in_flags(str(error))}"
+    return f"available, sm_{gpu.architecture} with {gpu.multiprocessors} multiprocessors"

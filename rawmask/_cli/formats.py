@@ -1,0 +1,194 @@
+"""Finding an array in a .npy, .npz, .safetensors or .pt file. The content decides which it is."""
+
+import json
+import math
+import os
+import tokenize
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from rawmask._arrays import as_array
+from rawmask._cli.stored import READ_ERRORS, FileError, StoredArray
+from rawmask._dtypes import DType, bfloat16
+from rawmask._layout import Shape, contiguous_strides
+
+Catalogue = dict[str, Callable[[str], StoredArray]]  # key -> opener, which takes a label
+
+_SAFETENSORS_DTYPES = {
+    "BOOL": "?",
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+}
+_SAFETENSORS_ML_DTYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_LONGEST_HEADER = 10**8  # the limit of the safetensors format
+_KEYS_LISTED = 20
+
+
+def split_key(argument: str) -> tuple[str, str | None]:
+    """FILE or FILE:KEY. Either part may itself hold colons."""
+    if not os.path.exists(argument):
+        for index in reversed(range(len(argument))):
+            if argument[index] == ":" and os.path.exists(argument[:index]):
+                return argument[:index], argument[index + 1 :]
+    return argument, None
+
+
+def open_array(argument: str, files: ExitStack) -> StoredArray:
+    path, key = split_key(argument)
+    try:
+        catalogue = _catalogue(files.enter_context(open(path, "rb")), path, files)
+        if not catalogue:
+            raise ValueError("it holds no arrays")
+        if key is None and len(catalogue) == 1:
+            (key,) = catalogue
+        if key not in catalogue:
+            raise ValueError(_describe_choice(path, key, list(catalogue)))
+        return catalogue[key](argument)
+    except (*READ_ERRORS, ValueError, NotImplementedError, RuntimeError) as error:
+        raise FileError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _describe_choice(path: str, key: str | None, keys: list[str]) -> str:
+    if keys == [""]:
+        return f"it holds one array and no keys. Leave out :{key}"
+    listed = ", ".join(keys[:_KEYS_LISTED]) + (", ..." if len(keys) > _KEYS_LISTED else "")
+    problem = f"it holds {len(keys)} arrays" if key is None else f"it has no array {key!r}"
+    return f"{problem}. Pick one as {path}:KEY, from: {listed}"
+
+
+def _catalogue(file: IO[bytes], path: str, files: ExitStack) -> Catalogue:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if not (start := file.read(9)):
+        raise ValueError("the file is empty")
+    if npy.MAGIC_PREFIX.startswith(start[:6]):
+        return {"": partial(_open_npy, file, size)}
+    if start[8:] == b"{":
+        return _safetensors(file, size)
+    if start.startswith(b"PK"):
+        try:
+            archive = files.enter_context(zipfile.ZipFile(file))
+        except zipfile.BadZipFile:
+            raise ValueError("the archive is truncated or damaged") from None
+        if any(name.endswith("/data.pkl") for name in archive.namelist()):
+            return _pytorch(path, is_archive=True)
+
+        def open_member(member: zipfile.ZipInfo, label: str) -> StoredArray:
+            return _open_npy(files.enter_context(archive.open(member)), member.file_size, label)
+
+        members = [x for x in archive.infolist() if x.filename.lower().endswith(".npy")]
+        return {
+            x.filename[:-4]: partial(open_member, x)
+            for x in members
+            if not x.filename.startswith("__MACOSX")
+        }
+    if start[0] == 0x80 and path.lower().endswith((".pt", ".pth", ".bin")):
+        return _pytorch(path, is_archive=False)
+    raise ValueError("it is not a .npy, .npz, .safetensors or .pt file")
+
+
+def _stored(
+    label: str, file: Any, offset: int, end: int, dtype: DType, shape: Shape, fortran: bool = False
+) -> StoredArray:
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"its header gives the impossible shape {shape}")
+    if (needed := math.prod(shape) * dtype.itemsize) > end - offset:
+        raise ValueError(
+            f"it is truncated: its header claims {needed:,} bytes, "
+            f"but it holds {max(0, end - offset):,}"
+        )
+    step = -1 if fortran else 1
+    strides = contiguous_strides(shape[::step], dtype.itemsize)[::step]
+    return StoredArray(label, file, offset, dtype, shape, strides, shape)
+
+
+def _open_npy(file: IO[bytes], size: int, label: str) -> StoredArray:
+    file.seek(0)
+    try:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError, MemoryError):
+        raise ValueError("its .npy header is truncated or damaged") from None
+    if dtype.hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded")
+    if dtype == np.dtype("V2"):  # what numpy.save makes of bfloat16
+        dtype = bfloat16()
+    elif dtype.kind not in "biuf":
+        raise ValueError(f"its dtype is {dtype}; expected real numbers or booleans")
+    return _stored(label, file, file.tell(), size, dtype, shape, fortran)
+
+
+def _safetensors(file: IO[bytes], size: int) -> Catalogue:
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size - 8, _LONGEST_HEADER):
+        raise ValueError(
+            f"it is truncated, or not safetensors: it claims a header of {length:,} bytes"
+        )
+    try:
+        header = json.loads(file.read(length))
+    except (ValueError, RecursionError):
+        raise ValueError("its safetensors header is damaged") from None
+
+    def open_entry(entry: Any, label: str) -> StoredArray:
+        match entry:
+            case {"dtype": str(name), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
+                dtype = _safetensors_dtype(name)
+                array = _stored(label, file, 8 + length + begin, size, dtype, tuple(shape))
+                if begin >= 0 and end - begin == math.prod(shape) * dtype.itemsize:
+                    return array
+        raise ValueError(
+            "its safetensors header is damaged: an entry's shape and offsets do not agree"
+        )
+
+    return {
+        key: partial(open_entry, entry) for key, entry in header.items() if key != "__metadata__"
+    }
+
+
+def _safetensors_dtype(name: str) -> DType:
+    if name in _SAFETENSORS_ML_DTYPES:
+        import ml_dtypes  # which is slow to load
+
+        return np.dtype(getattr(ml_dtypes, _SAFETENSORS_ML_DTYPES[name]))
+    if name not in _SAFETENSORS_DTYPES:
+        raise ValueError(f"its dtype {name} is not supported")
+    return np.dtype(_SAFETENSORS_DTYPES[name])
+
+
+def _pytorch(path: str, is_archive: bool) -> Catalogue:
+    try:
+        import torch
+    except ImportError:
+        raise ValueError("reading a .pt file needs PyTorch: pip install torch") from None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+    except Exception:  # PyTorch's loader raises many kinds, with messages of many lines
+        raise ValueError(
+            "it is damaged, or holds more than tensors, which is never unpickled"
+        ) from None
+
+    def tensors(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, torch.Tensor):
+            yield key, value
+        elif isinstance(value, Mapping | list | tuple):
+            for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from tensors(item, f"{key}.{name}" if key else str(name))
+
+    def open_tensor(tensor: Any, label: str) -> StoredArray:
+        try:
+            array = as_array(tensor.detach(), label)
+        except (BufferError, TypeError) as error:
+            raise ValueError(f"its tensor cannot be read: {error}") from None
+        return StoredArray(label, array, 0, array.dtype, array.shape, array.strides, array.shape)
+
+    return {key: partial(open_tensor, tensor) for key, tensor in tensors(content, "")}
