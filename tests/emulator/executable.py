@@ -1,0 +1,84 @@
+"""A kernel that is ready to run: its arguments checked, its faults turned into exceptions."""
+
+import ctypes
+import functools
+
+import numpy as np
+
+from rawmask._device import Grid, Program
+from tests.emulator import ptx, toolchain
+from tests.emulator.arrays import DeviceArray
+from tests.emulator.memory import Region
+from tests.emulator.translate import translate
+
+
+class KernelFault(AssertionError):
+    """A kernel, or its launch, did what is undefined on a real GPU."""
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("parameters", ctypes.c_void_p),
+        ("regions", ctypes.POINTER(Region)),
+        *[(name, ctypes.c_int) for name in ("parameter_bytes", "region_count", "shared_bytes")],
+        *[(name, ctypes.c_uint32) for name in ("blocks", "threads", "first_block", "seed")],
+        ("fault_site", ctypes.c_int),
+        ("fault", ctypes.c_char * 256),
+    )
+
+
+class Executable:
+    def __init__(self, program: Program, architecture: int) -> None:
+        module = ptx.parse(toolchain.ptx_of(program, architecture))
+        self.translation = translate(module, program.name)
+        self.library = toolchain.load_kernel(self.translation.code)
+
+    def run(
+        self, grid: Grid, arguments, regions: list[Region], first_block: int, seed: int
+    ) -> None:
+        if grid.blocks < 1 or not 1 <= grid.threads <= self.translation.kernel.max_threads:
+            raise KernelFault(f"the kernel cannot be launched as {grid}")
+        parameters = self._pack(arguments)
+        launch = _Launch(
+            ctypes.addressof(ctypes.c_char.in_dll(self.library, "kernel")),
+            parameters.ctypes.data,
+            (Region * len(regions))(*regions),
+            parameters.size,
+            len(regions),
+            self.translation.static_shared + grid.shared_bytes,
+            grid.blocks,
+            grid.threads,
+            first_block,
+            seed,
+        )
+        if toolchain.runtime().run_launch(ctypes.byref(launch)):
+            raise KernelFault(
+                f"{launch.fault.decode()}, at {self.translation.sites[launch.fault_site]}"
+            )
+
+    def _pack(self, arguments) -> np.ndarray:
+        """CuPy checks neither the number nor the types of a kernel's arguments, so this does."""
+        parameters = self.translation.kernel.parameters
+        if len(arguments) != len(parameters):
+            raise KernelFault(f"{len(arguments)} arguments for {len(parameters)} parameters")
+        packed = b""
+        for index, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
+            if argument is None or isinstance(argument, DeviceArray):
+                argument = np.uint64(0 if argument is None else argument.host.ctypes.data)
+            value = np.asarray(argument)  # as in CuPy, an int is int64 and a float is float64
+            kinds = (
+                "V" if parameter.length else {"f": "f", "b": "fiub"}.get(parameter.type[0], "iub")
+            )
+            if value.size != 1 or value.itemsize != parameter.size or value.dtype.kind not in kinds:
+                raise KernelFault(
+                    f"argument {index} is {value.dtype.str}, but its parameter is "
+                    f".{parameter.type} of {parameter.size} bytes"
+                )
+            packed = (
+                packed.ljust(self.translation.parameter_offsets[index], b"\0") + value.tobytes()
+            )
+        return np.frombuffer(packed, np.uint8).copy()
+
+
+load = functools.cache(Executable)

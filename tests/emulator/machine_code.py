@@ -1,0 +1,53 @@
+"""What a kernel's machine code shows without running it: resources, and instructions in loops."""
+
+import re
+from typing import NamedTuple
+
+from rawmask._device import Program
+from tests.emulator import toolchain
+
+
+class Loop(NamedTuple):
+    opcodes: list[str]
+    span: range
+
+    def count(self, pattern: str) -> int:
+        return sum(bool(re.match(pattern, opcode)) for opcode in self.opcodes)
+
+
+class MachineCode(NamedTuple):
+    registers: int
+    local_bytes: int  # spills included
+    opcodes: list[str]
+    loops: list[Loop]
+
+    def tightest_loops(self, pattern: str) -> list[Loop]:
+        """The loops with such an instruction that hold no other loop with one."""
+        found = [loop for loop in self.loops if loop.count(pattern)]
+        return [
+            x
+            for x in found
+            if not any(
+                y is not x and y.span.start in x.span and y.span.stop <= x.span.stop for y in found
+            )
+        ]
+
+
+def inspect(program: Program, architecture: int = 90) -> MachineCode:
+    cubin = toolchain.assemble(program, architecture)
+    usage = toolchain.run_tool("cuobjdump", "-res-usage", cubin).partition(program.name)[2]
+    registers, stack, local = map(
+        int, re.search(r"REG:(\d+) STACK:(\d+).*LOCAL:(\d+)", usage).groups()
+    )
+
+    opcodes, labels, spans = [], {}, {}
+    for line in toolchain.run_tool("nvdisasm", "--print-code", cubin).splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = len(opcodes)
+        elif instruction := re.match(r"\s+/\*\w+\*/\s+(@\S+ )?(\S+?)[ ;]", line):
+            opcodes.append(instruction[2])
+            target = re.search(r"BRA.*`\((\.L\w+)\)", line)
+            if target and target[1] in labels:  # a branch backwards
+                spans[labels[target[1]]] = len(opcodes)
+    loops = [Loop(opcodes[begin:end], range(begin, end)) for begin, end in spans.items()]
+    return MachineCode(registers, stack + local, opcodes, loops)

@@ -1,0 +1,140 @@
+"""Splits PTX text into functions, variables, labels and instructions."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+
+class UnknownPtx(NotImplementedError):
+    """The emulator never guesses: what it has not been taught, it refuses."""
+
+
+class Variable(NamedTuple):
+    space: str
+    type: str
+    name: str
+    length: int | None  # None for a scalar, 0 for dynamic shared memory
+    values: list[str]
+
+    @property
+    def size(self) -> int:
+        return bits(self.type) // 8 * (1 if self.length is None else self.length)
+
+
+class Label(NamedTuple):
+    name: str
+
+
+class Instruction(NamedTuple):
+    guard: str | None
+    opcode: str
+    modifiers: list[str]
+    operands: list[str]
+    location: tuple[int, int]  # file number and line
+    text: str
+
+
+@dataclass
+class Function:
+    name: str
+    is_kernel: bool
+    results: list[Variable]
+    parameters: list[Variable]
+    max_threads: int
+    body: list[Variable | Label | Instruction] = field(default_factory=list)
+
+
+@dataclass
+class Module:
+    variables: list[Variable] = field(default_factory=list)
+    functions: dict[str, Function] = field(default_factory=dict)
+    files: dict[int, str] = field(default_factory=dict)
+
+    def where(self, instruction: Instruction) -> str:
+        file, line = instruction.location
+        return f"{Path(self.files.get(file, '?')).name}:{line} ({instruction.text})"
+
+
+_STATEMENT = re.compile(
+    r"""\s*(?:
+        \.loc\s+(?P<loc_file>\d+)\s+(?P<loc_line>\d+)[^\n]*
+      | \.file\s+(?P<file>\d+)\s+"(?P<path>[^"]*)"[^\n]*
+      | \.(?:version|target|address_size)[^\n]*
+      | \.section[^{]*\{[^}]*\}
+      | (?:\.(?:visible|weak|extern)\s+)?\.(?P<kind>entry|func)\s*(?:\((?P<results>[^)]*)\))?\s*
+        (?P<name>[\w$]+)\s*(?:\((?P<parameters>[^)]*)\))?(?P<tuning>[^{;]*)(?P<opening>[{;])
+      | (?P<label>[\w$]+):
+      | [{}]
+      | (?P<directive>\.[^;]*);
+      | (?P<instruction>[^;]+);
+    )""",
+    re.VERBOSE,
+)
+_VARIABLE = re.compile(
+    r"\.(?P<space>param|shared|local|global|const)\b.*?\.(?P<type>[bsuf]\d+)\s+(?:\.ptr\s+)?"
+    r"(?:\.global\s+)?(?:\.align\s+\d+\s+)?(?P<name>[\w$]+)(?:\[(?P<length>\d*)\])?"
+    r"(?:\s*=\s*\{?(?P<values>[^}]*))?",
+    re.DOTALL,
+)
+_OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|\[[^\]]*\]|[^,\s]+")
+
+
+def bits(type: str) -> int:
+    return 32 if type.endswith("x2") else 8 if type == "pred" else int(re.sub(r"\D", "", type))
+
+
+def split_list(text: str) -> list[str]:
+    return [part.strip() for part in text.strip("{}() \n\t").split(",") if part.strip()]
+
+
+def parse(text: str) -> Module:
+    text = re.sub(r"//[^\n]*", "", text).rstrip("\0 \n\t")
+    module, function, depth, location, position = Module(), None, 0, (0, 0), 0
+    while position < len(text):
+        match = _STATEMENT.match(text, position)
+        if not match:
+            raise UnknownPtx(f"cannot parse {text[position : position + 80]!r}")
+        position = match.end()
+        if match["loc_file"]:
+            location = int(match["loc_file"]), int(match["loc_line"])
+        elif match["file"]:
+            module.files[int(match["file"])] = match["path"]
+        elif match["opening"] == "{":
+            function, depth = _function(match), 1
+            module.functions[function.name] = function
+        elif match["label"]:
+            function.body.append(Label(match["label"]))
+        elif match["directive"] and not match["directive"].startswith((".reg", ".pragma")):
+            (function.body if depth else module.variables).append(_variable(match["directive"]))
+        elif match["instruction"]:
+            function.body.append(_instruction(match["instruction"], location))
+        else:
+            depth += {"{": 1, "}": -1}.get(match[0].strip(), 0)
+    return module
+
+
+def _function(header: re.Match) -> Function:
+    results, parameters = (
+        [_variable(part) for part in split_list(header[group] or "")]
+        for group in ("results", "parameters")
+    )
+    limit = re.search(r"\.maxntid\s+(\d+)", header["tuning"])
+    max_threads = int(limit[1]) if limit else 1024
+    return Function(header["name"], header["kind"] == "entry", results, parameters, max_threads)
+
+
+def _variable(text: str) -> Variable:
+    match = _VARIABLE.search(text)
+    if not match:
+        raise UnknownPtx(f"unknown directive {text!r}")
+    length = None if match["length"] is None else int(match["length"] or 0)
+    values = split_list(match["values"] or "")
+    return Variable(match["space"], match["type"], match["name"], length, values)
+
+
+def _instruction(text: str, location: tuple[int, int]) -> Instruction:
+    text = " ".join(text.split())
+    guard, name, rest = re.fullmatch(r"(?:@(\S+) )?([\w.:]+) ?(.*)", text).groups()
+    opcode, *modifiers = name.split(".")
+    return Instruction(guard, opcode, modifiers, _OPERAND.findall(rest), location, text)
