@@ -1,0 +1,84 @@
+"""Time rawmask, its installed peers and a plain copy, in turn, after checking that they agree.
+
+Without --loss or --shape, it runs the standard suite.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from bench import report
+from bench.cases import CPU_SUITE, DTYPES, GPU_SUITE, LOSSES, MODES, Case
+from bench.measure import GpuClock, HostClock, Result, measure
+
+PEERS = ["torch", "compile", "jax", "cupy", "liger"]
+# NumPy asks for huge pages by itself. Without them, the peers would lose to page faults.
+FAIR_ENVIRONMENT = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+
+
+def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument("--loss", choices=LOSSES)
+    parser.add_argument(
+        "--shape",
+        type=int,
+        nargs="+",
+        help="classes on axis 1; for the linear loss: rows features classes",
+    )
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--kept", type=float, nargs="+", default=[1.0, 0.5, 0.15], help="fractions")
+    parser.add_argument("--mode", choices=MODES, default="fused")
+    parser.add_argument(
+        "--backend", choices=["cpu", "cupy", "numba-cuda"], nargs="+", default=["cpu"]
+    )
+    parser.add_argument("--peers", choices=PEERS, nargs="*", default=PEERS)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/bench"), help="folder for JSON and plot"
+    )
+    options = parser.parse_args(arguments)
+    if "cpu" in options.backend and len(options.backend) > 1:
+        parser.error("the CPU and a GPU cannot share a run")
+    if options.rounds < 2 or not all(0 < kept <= 1 for kept in options.kept):
+        parser.error("--rounds must be 2 or more, and each --kept above 0 and at most 1")
+
+    suite = CPU_SUITE if options.backend == ["cpu"] else GPU_SUITE
+    if not (options.loss or options.shape):
+        if {"--dtype", "--kept", "--mode"} & {x.partition("=")[0] for x in arguments}:
+            options.loss = LOSSES[0]
+        else:
+            return options, suite
+    loss = options.loss or LOSSES[0]
+    shape = tuple(options.shape or next(x.shape for x in suite + CPU_SUITE if x.loss == loss))
+    if len(shape) != 3 if loss == "linear_cross_entropy" else loss == LOSSES[0] and len(shape) < 2:
+        parser.error(f"--shape {shape} does not suit {loss}")
+    return options, [Case(loss, shape, kept, options.mode, options.dtype) for kept in options.kept]
+
+
+def main(arguments: list[str]) -> None:
+    options, cases = parse(arguments)
+    on_gpu = options.backend != ["cpu"]
+    clock = GpuClock() if on_gpu else HostClock()
+    options.out.mkdir(parents=True, exist_ok=True)
+    stem = options.out / ("gpu" if on_gpu else "cpu")
+    results: list[Result] = []
+    for number, case in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {case} ", end="", file=sys.stderr, flush=True)
+        results.append(measure(case, options.backend, options.peers, options.rounds, clock))
+        print(file=sys.stderr)
+        print(report.details(results[-1]), flush=True)
+        report.write_json(stem.with_suffix(".json"), results, on_gpu)
+    print(report.summary(results))
+    plotted = report.plot(stem.with_suffix(".png"), results)
+    print(f"\nWrote {stem}.json{f' and {stem}.png' if plotted else ''}")
+
+
+if __name__ == "__main__":
+    if not FAIR_ENVIRONMENT.keys() <= os.environ.keys():  # glibc reads its setting at start-up
+        os.execve(sys.executable, sys.orig_argv, FAIR_ENVIRONMENT | dict(os.environ))
+    main(sys.argv[1:])

@@ -1,0 +1,111 @@
+"""What is timed: a case, its data, and the standard suites."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+LOSSES = ("cross_entropy", "mse_loss", "binary_cross_entropy_with_logits", "linear_cross_entropy")
+DTYPES: dict[str, Any] = {
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float32": np.float32,
+    "float64": np.float64,
+}
+# Loss and gradient in one call; the loss only; forward, then backward.
+MODES = ("fused", "loss", "tape")
+IGNORED = -100
+_SHORT_NAMES = dict(
+    zip(LOSSES, ("cross-entropy", "MSE", "BCE with logits", "linear cross-entropy"), strict=True)
+)
+
+
+class Data(NamedTuple):
+    inputs: list[np.ndarray]  # what is differentiated
+    target: np.ndarray  # labels have IGNORED where the mask is False
+    mask: np.ndarray
+
+
+@dataclass(frozen=True)
+class Case:
+    """For cross-entropy the classes are on axis 1. The linear shape is rows, features, classes."""
+
+    loss: str
+    shape: tuple[int, ...]
+    kept: float = 1.0
+    mode: str = "fused"
+    dtype: str = "float32"
+
+    def __str__(self) -> str:
+        shape = " x ".join(f"{size:,}" for size in self.shape)
+        mode = {"fused": "", "loss": ", loss only", "tape": ", through the tape"}[self.mode]
+        return f"{_SHORT_NAMES[self.loss]}, {shape} {self.dtype}, {self.kept:.0%} kept{mode}"
+
+    @property
+    def has_labels(self) -> bool:
+        return self.loss in ("cross_entropy", "linear_cross_entropy")
+
+    def data(self) -> Data:
+        rng = np.random.default_rng(0)
+
+        def normal(shape: tuple[int, ...], scale: float = 1.0) -> np.ndarray:
+            # Rows of a repeated block of odd length differ, and are far quicker to make.
+            block = (scale * rng.standard_normal(1_000_003, np.float32)).astype(DTYPES[self.dtype])
+            return np.resize(block, shape)
+
+        if self.loss == "linear_cross_entropy":
+            rows, features, classes = self.shape
+            inputs = [normal((rows, features)), normal((classes, features), features**-0.5)]
+            positions: tuple[int, ...] = (rows,)
+        elif self.has_labels:
+            inputs, classes = [normal(self.shape, 2.0)], self.shape[1]
+            positions = self.shape[:1] + self.shape[2:]
+        else:
+            inputs, positions = [normal(self.shape)], self.shape
+
+        mask = rng.random(positions, np.float32) < self.kept
+        if self.has_labels:
+            target = np.where(mask, rng.integers(0, classes, positions), IGNORED)
+        else:
+            target = rng.random(positions, np.float32).astype(DTYPES[self.dtype])
+        return Data(inputs, target, mask)
+
+    def least_bytes(self, data: Data) -> int:
+        """The floor: what no implementation can avoid moving. Masked rows need not be read."""
+        size = sum(x.nbytes for x in data.inputs)
+        if self.loss == "linear_cross_entropy":
+            return 2 * size
+        read = size * data.mask.mean() if self.has_labels and len(self.shape) == 2 else size
+        read += data.target.nbytes + (0 if self.has_labels else data.mask.nbytes)
+        return int({"loss": read, "fused": read + size, "tape": 2 * read + size}[self.mode])
+
+
+_WORDS = Case("cross_entropy", (1024, 50_257))
+_LINEAR = Case("linear_cross_entropy", (1024, 768, 30_522))
+CPU_SUITE = [
+    *(replace(_WORDS, kept=kept) for kept in (1.0, 0.5, 0.15)),
+    replace(_WORDS, kept=0.15, mode="loss"),
+    replace(_WORDS, kept=0.5, mode="tape"),
+    *(replace(_WORDS, dtype=dtype) for dtype in ("bfloat16", "float16")),
+    Case("cross_entropy", (8, 21, 512, 512), 0.9),
+    Case("cross_entropy", (2_000_000, 10), 0.5),
+    Case("mse_loss", (2**25,), 0.5),
+    Case("binary_cross_entropy_with_logits", (2**25,), 0.5),
+    Case("mse_loss", (4, 784), 0.5),
+    *(replace(_LINEAR, kept=kept) for kept in (1.0, 0.5, 0.15)),
+]
+GPU_SUITE = [
+    *(
+        Case("cross_entropy", (8192, classes), kept, dtype="bfloat16")
+        for classes in (50_257, 128_256)
+        for kept in (1.0, 0.5, 0.15)
+    ),
+    Case("cross_entropy", (32, 21, 512, 512), 0.9),
+    Case("cross_entropy", (8_000_000, 10), 0.5),
+    Case("mse_loss", (2**27,), 0.5),
+    *(
+        Case("linear_cross_entropy", (8192, 768, 30_522), kept, dtype="bfloat16")
+        for kept in (1.0, 0.15)
+    ),
+]

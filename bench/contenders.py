@@ -1,0 +1,118 @@
+"""Who is timed: rawmask, a plain copy, and every peer that is installed."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+import rawmask as rm
+from bench.cases import Case, Data
+from rawmask._arrays import to_host
+from rawmask._device import get_device
+
+
+class Contender(NamedTuple):
+    name: str
+    role: str  # "rawmask", "peer" or "copy"
+    run: Callable[[], tuple[Any, ...]]  # the loss, then its gradients, freshly allocated
+    to_numpy: Callable[[Any], np.ndarray] = to_host
+
+
+def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> Iterator[Contender]:
+    on_gpu = backends != ["cpu"]
+    if on_gpu:
+        upload = get_device().upload
+        placed = Data([upload(x) for x in data.inputs], upload(data.target), upload(data.mask))
+    else:
+        placed = data
+    for backend in backends:
+        name = f"rawmask {backend}" if on_gpu else "rawmask"
+        yield Contender(name, "rawmask", _rawmask(case, placed, backend, int(data.mask.sum())))
+    if case.loss != "linear_cross_entropy":  # which is bound by arithmetic, not by memory
+        source = placed.inputs[0]
+        yield Contender("copy", "copy", lambda: (source.copy() if on_gpu else _copy(source),))
+
+    if {"torch", "compile", "liger"} & set(peers) and find_spec("torch"):
+        from bench import torch_peers
+
+        yield from torch_peers.contenders(case, data, on_gpu, peers)
+    if "jax" in peers and find_spec("jax") and find_spec("optax"):
+        from bench import jax_peer
+
+        yield from jax_peer.contenders(case, data, on_gpu)
+    if "cupy" in peers and on_gpu and case.loss != "linear_cross_entropy":
+        yield Contender("CuPy", "peer", lambda: array_expressions(get_device().xp, case, placed))
+
+
+def _rawmask(case: Case, data: Data, backend: str, kept: int) -> Callable[[], tuple[Any, ...]]:
+    function = getattr(rm, case.loss)
+    options: dict[str, Any] = {"backend": backend}
+    if case.loss == "linear_cross_entropy":
+        options["max_kept"] = kept
+    elif case.has_labels:
+        options["axis"] = 1
+    else:
+        options["mask"] = data.mask
+
+    def loss_only() -> tuple[Any, ...]:
+        return (function(*data.inputs, data.target, **options).value,)
+
+    def fused() -> tuple[Any, ...]:
+        loss = function(*data.inputs, data.target, grad=True, **options)
+        return loss.value, loss.grad
+
+    def through_tape() -> tuple[Any, ...]:
+        tape = rm.Tape()
+        variables = [tape.watch(x) for x in data.inputs]
+        loss = function(*variables, data.target, **options)
+        return loss.value, *tape.gradient(loss, variables)
+
+    if case.mode == "loss":
+        return loss_only
+    return fused if case.mode == "fused" and len(data.inputs) == 1 else through_tape
+
+
+_pool = ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS)
+
+
+def _copy(source: np.ndarray) -> np.ndarray:
+    """With as many threads as the others have. One thread alone does not reach the limit."""
+    if source.nbytes < 2**22:
+        return source.copy()
+    copy = np.empty_like(source)
+    parts = (
+        np.array_split(x.reshape(-1).view(np.uint8), numba.config.NUMBA_NUM_THREADS)
+        for x in (copy, source)
+    )
+    list(_pool.map(np.copyto, *parts))
+    return copy
+
+
+def array_expressions(xp: Any, case: Case, data: Data) -> tuple[Any, ...]:
+    """The loss and its gradient by hand, as someone with only CuPy would write them."""
+    (input,), mask, count = data.inputs, data.mask, data.mask.sum().astype(np.float32)
+    x = input.astype(np.promote_types(input.dtype, np.float32), copy=False)
+    if case.has_labels:
+        shifted = x - x.max(axis=1, keepdims=True)
+        terms = xp.exp(shifted)
+        sums = terms.sum(axis=1, keepdims=True)
+        classes = xp.arange(x.shape[1]).reshape(-1, *[1] * (x.ndim - 2))
+        is_label, mask = classes == data.target[:, None], mask[:, None]
+        losses = xp.log(sums) - xp.where(is_label, shifted, 0).sum(axis=1, keepdims=True)
+        slopes = lambda: terms / sums - is_label  # noqa: E731
+    elif case.loss == "mse_loss":
+        error = x - data.target.astype(x.dtype)
+        losses, slopes = error * error, lambda: 2 * error
+    else:
+        y = data.target.astype(x.dtype)
+        losses = xp.maximum(x, 0) - x * y + xp.log(1 + xp.exp(-abs(x)))
+        slopes = lambda: 1 / (1 + xp.exp(-x)) - y  # noqa: E731
+    value = xp.where(mask, losses, 0).sum() / count
+    return (
+        (value,)
+        if case.mode == "loss"
+        else (value, xp.where(mask, slopes() / count, 0).astype(input.dtype))
+    )

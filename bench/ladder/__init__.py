@@ -1,0 +1,1 @@
+"""Five masked cross-entropy kernels, from the obvious to the shipped: `python -m bench.ladder`."""

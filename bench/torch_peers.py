@@ -1,0 +1,98 @@
+"""PyTorch's ways to the same answer. The fastest of them counts as the peer."""
+
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch.nn import functional
+
+from bench.cases import Case, Data
+from bench.contenders import Contender
+
+Objective = Callable[..., torch.Tensor]  # (*inputs, target, mask) -> loss
+
+
+def _tensor(array: np.ndarray, device: str) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().float().cpu().numpy()
+
+
+def _plain(case: Case) -> Objective:
+    if case.loss == "linear_cross_entropy":
+        return lambda x, w, y, mask: functional.cross_entropy(x @ w.T, y)
+    if case.has_labels:
+        return lambda x, y, mask: functional.cross_entropy(x, y)
+    loss = getattr(functional, case.loss)
+    if case.loss == "mse_loss":  # a masked element becomes its target, whose error is 0
+        return lambda x, y, mask: torch.where(mask, x - y, 0).square().sum() / mask.sum()
+    return lambda x, y, mask: torch.where(mask, loss(x, y, reduction="none"), 0).sum() / mask.sum()
+
+
+def _kept_rows_first(plain: Objective) -> Objective:
+    def objective(x: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
+        *weights, y, mask = rest
+        rows = mask.nonzero()[:, 0]  # on a GPU, this makes the host wait
+        return plain(x.index_select(0, rows), *weights, y[rows], mask)
+
+    return objective
+
+
+def _objectives(case: Case, on_gpu: bool, peers: list[str]) -> Iterator[tuple[str, Objective]]:
+    plain, is_linear = _plain(case), case.loss == "linear_cross_entropy"
+    has_rows = is_linear or (case.has_labels and len(case.shape) == 2)
+    if "torch" in peers:
+        yield "PyTorch", plain
+        if has_rows and case.kept < 1:
+            yield "PyTorch, kept rows first", _kept_rows_first(plain)
+        if is_linear and hasattr(functional, "linear_cross_entropy"):
+            chunked: Any = functional.linear_cross_entropy
+            options = torch.nn.LinearCrossEntropyOptions()
+            yield (
+                "PyTorch linear_cross_entropy",
+                lambda x, w, y, mask: chunked(x, w, y, options=options),
+            )
+    if "compile" in peers:
+        torch.compiler.reset()
+        yield "torch.compile", torch.compile(plain, dynamic=False)
+    if "liger" in peers and on_gpu and has_rows and find_spec("liger_kernel"):
+        from liger_kernel.transformers import functional as liger
+
+        if is_linear:
+            yield (
+                "Liger-Kernel",
+                lambda x, w, y, mask: liger.liger_fused_linear_cross_entropy(x, w, y),
+            )
+        else:
+            yield "Liger-Kernel", lambda x, y, mask: liger.liger_cross_entropy(x, y)
+
+
+def contenders(case: Case, data: Data, on_gpu: bool, peers: list[str]) -> Iterator[Contender]:
+    if on_gpu and not torch.cuda.is_available():
+        return
+    torch.set_num_threads(numba.config.NUMBA_NUM_THREADS)
+    device, differentiates = "cuda" if on_gpu else "cpu", case.mode != "loss"
+    shared = [_tensor(x, device).requires_grad_(differentiates) for x in data.inputs]
+    constants = _tensor(data.target, device), _tensor(data.mask, device)
+    for name, objective in _objectives(case, on_gpu, peers):
+        # Liger overwrites its logits with their gradient, so it gets its own.
+        inputs = (
+            [x.detach().clone().requires_grad_(differentiates) for x in shared]
+            if "Liger" in name
+            else shared
+        )
+
+        def run(
+            objective: Objective = objective, inputs: list[torch.Tensor] = inputs
+        ) -> tuple[Any, ...]:
+            loss = objective(*inputs, *constants)
+            return (loss, *torch.autograd.grad(loss, inputs)) if differentiates else (loss,)
+
+        yield Contender(name, "peer", run, _to_numpy)
