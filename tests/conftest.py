@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+from tests import backends
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="every loss with every dtype and GPU")
+    parser.addoption("--hardware", action="store_true", help="only the tests on a real GPU")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: runs only with --all")
+    config.addinivalue_line("markers", "hardware: runs only where there is a real GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if item.get_closest_marker("exhaustive") and not config.getoption("all"):
+            return False
+        if item.get_closest_marker("hardware"):
+            return bool(backends.REAL)
+        parameters = getattr(item, "callspec", None) and item.callspec.params
+        on_hardware = any(str(x).endswith("@gpu") for x in (parameters or {}).values())
+        return on_hardware or not config.getoption("hardware")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def _backend_fixture(names):
+    @pytest.fixture(params=names)
+    def fixture(request):
+        with backends.opened(request.param) as backend:
+            yield backend
+
+    return fixture
+
+
+backend = _backend_fixture(["cpu", *backends.EMULATED, *backends.REAL])
+gpu = _backend_fixture(backends.EMULATED + backends.REAL)
+emulated = _backend_fixture(backends.EMULATED)
+# For what depends on where the arrays live, but not on who compiled the kernels.
+place = _backend_fixture(["cpu", *backends.EMULATED[:1], *backends.REAL[:1]])
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_skipped((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_skipped((yield), item.config)
+
+
+def _failed_if_skipped(report, config):
+    if report.skipped and config.getoption("no_skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report

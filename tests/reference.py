@@ -1,0 +1,215 @@
+"""The right answers: delete the masked positions, then use the textbook formula in float64.
+
+This shares no code with rawmask.
+"""
+
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+
+
+def log_softmax(x):
+    shifted = x - x.max(axis=1, keepdims=True)
+    terms = np.exp(shifted)
+    terms[np.arange(len(x)), x.argmax(axis=1)] -= 1
+    return shifted - np.log1p(terms.sum(axis=1, keepdims=True))
+
+
+def _softmax_minus(log_p, one_hot):
+    return np.where(one_hot, np.expm1(log_p), np.exp(log_p))
+
+
+def cross_entropy(x, y, class_weight, label_smoothing=0.0, z_loss=0.0):
+    log_p, one_hot, w = log_softmax(x), y[:, None] == np.arange(x.shape[1]), class_weight[y]
+    loss = -(1 - label_smoothing) * w * log_p[one_hot]
+    grad = (1 - label_smoothing) * w[:, None] * _softmax_minus(log_p, one_hot)
+    if label_smoothing:
+        uniform = np.broadcast_to(label_smoothing * class_weight / x.shape[1], x.shape)
+        loss, grad = (
+            a + b for a, b in zip((loss, grad), soft_cross_entropy(x, uniform), strict=True)
+        )
+    if z_loss:
+        log_sum_exp = x.max(axis=1) - log_p.max(axis=1)
+        loss = loss + w * z_loss * log_sum_exp**2
+        grad = grad + (2 * w * z_loss * log_sum_exp)[:, None] * np.exp(log_p)
+    return loss, grad
+
+
+def focal_loss(x, y, class_weight, gamma=2.0):
+    log_p, one_hot, w = log_softmax(x), y[:, None] == np.arange(x.shape[1]), class_weight[y]
+    own = log_p[one_hot]
+    miss = -np.expm1(own)
+    through_factor = np.where(miss > 0, gamma * miss ** (gamma - 1) * np.exp(own) * own, 0)
+    slope = w * (miss**gamma - through_factor)
+    return -w * miss**gamma * own, slope[:, None] * _softmax_minus(log_p, one_hot)
+
+
+def soft_cross_entropy(x, t):
+    log_p, mass = log_softmax(x), t.sum(axis=1, keepdims=True)
+    loss = -np.where(t == 0, 0, t * log_p).sum(axis=1)
+    return loss, np.where(
+        log_p > -0.5, mass * np.expm1(log_p) + (mass - t), mass * np.exp(log_p) - t
+    )
+
+
+def kl_divergence(x, t):
+    loss, grad = soft_cross_entropy(x, t)
+    return loss + np.where(t == 0, 0, t * np.log(t)).sum(axis=1), grad
+
+
+def mse_loss(x, y):
+    return (x - y) ** 2, 2 * (x - y)
+
+
+def l1_loss(x, y):
+    return abs(x - y), np.sign(x - y)
+
+
+def huber_loss(x, y, delta=1.0):
+    near = abs(x - y) <= delta
+    loss = np.where(near, (x - y) ** 2 / 2, delta * (abs(x - y) - delta / 2))
+    return loss, np.where(near, x - y, delta * np.sign(x - y))
+
+
+def binary_cross_entropy(x, y):
+    loss = -y * np.maximum(np.log(x), -100) - (1 - y) * np.maximum(np.log1p(-x), -100)
+    return loss, (x - y) / np.maximum(x * (1 - x), 1e-12)
+
+
+def _sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def binary_cross_entropy_with_logits(x, y, pos_weight=1.0):
+    loss = pos_weight * y * np.logaddexp(0, -x) + (1 - y) * np.logaddexp(0, x)
+    return loss, (1 - y) * _sigmoid(x) - pos_weight * y * _sigmoid(-x)
+
+
+def sigmoid_focal_loss(x, y, alpha=0.25, gamma=2.0):
+    entropy, d_entropy = binary_cross_entropy_with_logits(x, y)
+    miss = y * _sigmoid(-x) + (1 - y) * _sigmoid(x)
+    d_miss = (1 - 2 * y) * _sigmoid(x) * _sigmoid(-x)
+    balance = 1 if alpha is None else alpha * y + (1 - alpha) * (1 - y)
+    d_factor = np.where(miss > 0, gamma * miss ** (gamma - 1) * d_miss, 0)
+    return balance * miss**gamma * entropy, balance * (miss**gamma * d_entropy + d_factor * entropy)
+
+
+def masked_mean(x, y):
+    return x, np.ones_like(x)
+
+
+LABELLED = ("cross_entropy", "focal_loss")
+SOFT = ("soft_cross_entropy", "kl_divergence")
+
+
+def _is_sentinel(target, sentinels):
+    found = np.zeros(target.shape, bool)
+    for sentinel in [] if sentinels is None else np.array(sentinels, object).ravel():
+        if target.dtype.kind in "iub":
+            found |= target.astype(object) == sentinel
+        else:
+            rounded = np.array(sentinel).astype(target.dtype)
+            found |= np.isnan(target) if sentinel != sentinel else target == rounded
+    return found
+
+
+@np.errstate(all="ignore")
+def compute(name, input, target=None, *, upstream=1.0, **options):
+    mask, sample_weight = options.pop("mask", True), options.pop("sample_weight", 1.0)
+    reduction, denominator = options.pop("reduction", "mean"), options.pop("denominator", None)
+    empty, grad_scale = options.pop("empty", 0.0), options.pop("grad_scale", 1.0)
+    target = np.asarray(input if target is None else target)
+    x, axis = np.asarray(input).astype(np.float64), None
+    if name in LABELLED + SOFT:
+        axis = options.pop("axis", -1)
+        x = np.moveaxis(x, axis, -1)
+        target = np.moveaxis(target, axis, -1) if name in SOFT else target
+    positions = x.shape if axis is None else x.shape[:-1]
+
+    weights = np.broadcast_to(np.asarray(sample_weight).astype(np.float64), positions)
+    kept = np.broadcast_to(np.asarray(mask) != 0, positions) & (weights != 0)
+    if name not in SOFT:
+        sentinels = (
+            options.pop("ignore_index", -100)
+            if name in LABELLED
+            else options.pop("ignore_value", None)
+        )
+        kept = kept & ~_is_sentinel(target, sentinels)
+    y = target[kept].astype(np.int64 if name in LABELLED else np.float64)
+    weights = divisors = weights[kept]
+    if name in LABELLED:
+        class_weight = np.asarray(options.pop("class_weight", np.ones(x.shape[-1])))
+        options["class_weight"] = class_weight.astype(np.float64)
+        divisors = weights * options["class_weight"][y]
+    if "pos_weight" in options:
+        options["pos_weight"] = np.broadcast_to(options["pos_weight"], positions)[kept].astype(
+            np.float64
+        )
+    losses, slopes = globals()[name](x[kept], y, **options)
+
+    weight = divisors.sum()
+    if reduction == "sequence_mean":
+        sequence = np.nonzero(kept)[0]
+        sums = np.bincount(sequence, divisors, minlength=positions[0])
+        weights = np.where(sums[sequence] != 0, weights / sums[sequence], 0)
+        weight = (sums != 0).sum()
+    value = total = (weights * losses).sum()
+    scale = 1.0
+    if reduction == "none":
+        value = np.zeros(positions)
+        value[kept] = weights * losses
+    elif reduction != "sum":
+        divisor = weight if denominator is None else float(denominator)
+        scale = 1 / divisor if divisor else 0.0
+        value = total / divisor if divisor else empty if np.isfinite(total) else total
+
+    gains = weights * scale * grad_scale * np.broadcast_to(upstream, positions)[kept]
+    grad = np.zeros(x.shape)
+    grad[kept] = slopes * (gains if axis is None else gains[:, None])
+    grad = grad if axis is None else np.moveaxis(grad, -1, axis)
+    return SimpleNamespace(
+        value=np.asarray(value),
+        total=total,
+        weight=weight,
+        count=kept.sum(),
+        grad=grad,
+        kept=kept,
+        axis=axis,
+    )
+
+
+def assert_agrees(actual, expected, dtype):
+    """Values to 1e-5 relative; gradients to 1e-5 of the row's largest, plus their rounding."""
+    dtype = np.dtype(dtype).newbyteorder("=")
+    is_double = dtype == np.float64
+    tolerance = 1e-11 if is_double else 1e-5
+    assert actual.value.dtype == (np.float64 if is_double else np.float32)
+    assert actual.value.shape == expected.value.shape
+    assert (actual.count, actual.invalid) == (expected.count, 0)
+    np.testing.assert_allclose(actual.weight, expected.weight, rtol=1e-12)
+    np.testing.assert_allclose(actual.total, expected.total, rtol=tolerance, atol=1e-37)
+    np.testing.assert_allclose(actual.value, expected.value, rtol=tolerance, atol=1e-37)
+    if actual.grad is None:
+        return
+    assert actual.grad.shape == expected.grad.shape
+    assert actual.grad.dtype.newbyteorder("=") == dtype
+    grad, size, info = actual.grad.astype(np.float64), abs(expected.grad), ml_dtypes.finfo(dtype)
+    row_axis = -1 if expected.axis is None else expected.axis
+    largest = (
+        np.nan_to_num(size).max(axis=row_axis, keepdims=True, initial=0) if size.ndim else size
+    )
+    rounding = size * float(info.eps) / 2 + max(float(info.smallest_subnormal), 1e-37)
+    np.testing.assert_array_equal(np.isnan(grad), np.isnan(expected.grad))
+    excess = np.nan_to_num(abs(grad - expected.grad) - tolerance * largest - rounding)
+    assert (excess <= 0).all(), f"gradient is off at {np.argwhere(excess > 0)[:5].tolist()}"
+    by_position = grad if expected.axis is None else np.moveaxis(grad, expected.axis, -1)
+    assert not by_position[~expected.kept].any()
+
+
+def check(backend, name, input, *arguments, tape=False, **options):
+    """Run a loss and its gradient, and compare them with the reference."""
+    actual = (backend.through_tape if tape else backend.run)(name, input, *arguments, **options)
+    options.pop("grad", None)
+    assert_agrees(actual, compute(name, input, *arguments, **options), input.dtype)
+    return actual
