@@ -54,12 +54,6 @@ def as_array(value: Any, name: str) -> Array:
 
 def as_arrays(values: Mapping[str, Any], prefer_device: bool = False) -> dict[str, Array]:
     """Arrays for `values`, all in one place. `prefer_device` decides if all are literals."""
-    for value in values.values():
-        if type(value) is not np.ndarray:
-            break
-    else:
-        return dict(values)
-
     arrays = {name: as_array(value, name) for name, value in values.items()}
     placed = [name for name, value in values.items() if not is_literal(value)]
     for name in placed[1:]:

@@ -1,7 +1,7 @@
 """The way of every loss: arguments, checked `Call`, backend, `Loss`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,14 +19,6 @@ from rawmask._tape import record
 from rawmask._variable import Variable, is_watched
 
 _REFUSALS = (TypeError, ValueError, ShapeError, BackendError)
-
-
-class Arguments(NamedTuple):
-    """A call's arrays as the caller gave them, all in one place, and who will compute."""
-
-    arrays: dict[str, Array]
-    settings: Settings
-    backend: Backend
 
 
 def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -> Loss:
@@ -69,7 +61,8 @@ def named(name: str, error: Exception) -> Exception:
 
 def gather(
     task: Task, operands: Mapping[str, Any], options: Mapping[str, Any], known: frozenset[str]
-) -> Arguments:
+) -> tuple[dict[str, Array], Settings, Backend]:
+    """A call's arrays, all in one place; its other options; and who will compute."""
     settings = check_options(options, known)
     values = dict(operands)
     for name in ("mask", "sample_weight", "grad_out"):
@@ -79,9 +72,17 @@ def gather(
         values["upstream"] = options["_upstream"]
     if settings.denominator is None and options.get("denominator") is not None:
         values["denominator"] = options["denominator"]
+    for value in values.values():
+        if type(value) is not np.ndarray:
+            values = _placed(values, prefer_device=settings.backend not in (None, "cpu"))
+            break
+    backend = choose_backend(settings.backend, next(iter(values.values())), task.formula)
+    return values, settings, backend
+
+
+def _placed(values: dict[str, Any], prefer_device: bool) -> dict[str, Array]:
     if "grad_out" in values and is_literal(values["grad_out"]):
         raise TypeError(f"grad_out is {type(values['grad_out']).__name__}; expected an array.")
-
     for name, value in values.items():
         if isinstance(value, Variable):
             if is_watched(value) and name not in ("input", "mask"):
@@ -89,9 +90,7 @@ def gather(
                     f"{name} is watched, but a loss has no gradient for it. Pass {name}.value."
                 )
             values[name] = value.value
-    arrays = as_arrays(values, prefer_device=settings.backend not in (None, "cpu"))
-    backend = choose_backend(settings.backend, next(iter(arrays.values())), task.formula)
-    return Arguments(arrays, settings, backend)
+    return as_arrays(values, prefer_device)
 
 
 def make_call(
@@ -99,7 +98,9 @@ def make_call(
 ) -> Call:
     loadable, specs = {}, []
     for name, array in arrays.items():
-        loadable[name] = array = _loadable(name, array)
+        if array.ndim > MAX_AXES or not _is_loadable(array, name != "input"):
+            array = _loadable(name, array)
+        loadable[name] = array
         specs.append((name, array.shape, array.strides, array.dtype))
     return Call(describe(task, settings.reduction, c_order_gradient, *specs), loadable, settings)
 

@@ -101,7 +101,7 @@ def bits_of(value: float, dtype: DType) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def encode(layout: Layout) -> bytes:
+def encode(layout: Layout) -> _record.Words:
     """The OPERAND record for `layout`, with no address yet."""
     dtype, axes = layout.dtype, len(layout.sizes)
     operand = np.zeros((), _record.OPERAND)
@@ -115,7 +115,7 @@ def encode(layout: Layout) -> bytes:
         operand["infinity"] = 2**64 - 1
     if operand["kind"] != _record.UNSIGNED:
         operand["sign"] = 1 << (8 * dtype.itemsize - 1)
-    return operand.tobytes()
+    return _record.words_of(operand)
 
 
 def sentinel_bits(sentinels: Sequence[float], dtype: DType) -> list[int]:

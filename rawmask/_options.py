@@ -4,7 +4,8 @@ import difflib
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypedDict
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -42,7 +43,8 @@ VALUE_OPTIONS = frozenset(ValueOptions.__annotations__)
 ALL_OPTIONS = frozenset(Options.__annotations__) | {"_upstream"}
 
 
-class Settings(NamedTuple):
+@dataclass(slots=True)
+class Settings:
     """The checked options that are plain Python values."""
 
     reduction: str
@@ -74,7 +76,7 @@ def check_options(options: Mapping[str, Any], known: frozenset[str]) -> Settings
         denominator = in_range("denominator", denominator) if is_number else None
 
     grad = options.get("grad", False)
-    if not isinstance(grad, bool | np.bool_):
+    if type(grad) is not bool and type(grad) is not np.bool_:
         raise TypeError(
             f"grad is {type(grad).__name__}; expected True or False. An array goes in grad_out."
         )

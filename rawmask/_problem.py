@@ -26,7 +26,7 @@ from rawmask._layout import (
     without,
 )
 from rawmask._options import MEANS, Settings
-from rawmask._record import CALL, set_fields, set_operand
+from rawmask._record import CALL, Words, set_operand, set_settings, words_of
 
 
 class Task(NamedTuple):
@@ -52,26 +52,26 @@ class Problem:
     sentinels: tuple[float, ...]
     channels_last: bool  # a new gradient keeps the input's contiguous rows
     layouts: dict[str, Layout]
-    record: bytes  # a CALL without addresses
+    record: Words  # a CALL without addresses
 
     @property
     def sequences(self) -> int:
         return self.positions[0] if self.reduction == "sequence_mean" else 0
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """A problem with its data: what a backend is given."""
 
     problem: Problem
     arrays: dict[str, Array]  # by their names in the CALL record
     settings: Settings
 
-    def new_record(self, template: bytes | bytearray) -> bytearray:
+    def new_record(self, template: Words) -> Words:
         """A copy of the problem's record, with the settings written in."""
-        record, settings = bytearray(template), self.settings
-        if settings.denominator is not None:
-            set_fields(record, {"fixed_denominator": settings.denominator})
-        set_fields(record, {"empty": settings.empty, "grad_scale": settings.grad_scale})
+        record, settings = template[:], self.settings
+        denominator = -1.0 if settings.denominator is None else settings.denominator
+        set_settings(record, denominator, settings.empty, settings.grad_scale)
         return record
 
 
@@ -161,7 +161,7 @@ def _check_label_dtype(labels: Spec, input: Spec) -> None:
 
 def _encode_call(
     task: Task, reduction: str, positions: Shape, classes: int, layouts: dict[str, Layout]
-) -> bytes:
+) -> Words:
     call = np.zeros((), CALL)
     call["positions"], call["classes"] = math.prod(positions), classes
     call["has_labels"] = task.formula.has_labels
@@ -170,13 +170,12 @@ def _encode_call(
     call["averages"] = reduction in MEANS
     with np.errstate(over="ignore"):
         call["parameters"] = call["parameters32"] = task.parameters
-    call["fixed_denominator"] = -1
     if task.sentinels:
         patterns = sentinel_bits(task.sentinels, layouts["target"].dtype)
         call["sentinel_count"] = len(patterns)
         call["sentinels"][: len(patterns)] = patterns
         call["ignores_nan"] = any(x != x for x in task.sentinels)
-    record = bytearray(call.tobytes())
+    record = words_of(call)
     for name, layout in layouts.items():
         set_operand(record, name, encode(layout))
-    return bytes(record)
+    return record

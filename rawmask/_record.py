@@ -4,9 +4,10 @@ Every kernel, on every backend, takes one argument: a CALL. Addresses are plain 
 means that an array is absent.
 """
 
+import array
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -112,27 +113,31 @@ STATISTICS_FIELDS = 8  # reals in the statistics of a piece of a split row
 SUMMARY_WORDS = SUMMARY.itemsize // 8
 PARTIAL_WORDS = PARTIAL.itemsize // 8
 
-# A CALL is held as bytes, which are several times faster to write than a NumPy record. An
-# operand's offset is also that of its address.
-_INT, _FLOAT = struct.Struct("q").pack_into, struct.Struct("d").pack_into
-_WRITERS = {
-    name: (_FLOAT if dtype.kind == "f" else _INT, offset)
-    for name, (dtype, offset) in CALL.fields.items()
-}
+# A CALL is held as 64-bit words, which are several times faster to write than a NumPy record. An
+# operand's first word is its address.
+Words: TypeAlias = "array.array[int]"
+WORD_OF = {name: offset // 8 for name, (_, offset) in CALL.fields.items()}
+_SETTINGS = struct.Struct("ddd")  # fixed_denominator, and the two fields after it
 _SUMMARY_FIELDS = {
     name: (dtype, offset // dtype.itemsize) for name, (dtype, offset) in SUMMARY.fields.items()
 }
 
 
-def set_fields(record: bytearray, fields: Mapping[str, float]) -> None:
+def words_of(record: np.ndarray) -> Words:
+    return array.array("q", record.tobytes())
+
+
+def set_fields(record: Words, fields: Mapping[str, int]) -> None:
     for name, value in fields.items():
-        write, offset = _WRITERS[name]
-        write(record, offset, value)
+        record[WORD_OF[name]] = value
 
 
-def set_operand(record: bytearray, name: str, operand: bytes) -> None:
-    offset = _WRITERS[name][1]
-    record[offset : offset + OPERAND.itemsize] = operand
+def set_operand(record: Words, name: str, operand: Words) -> None:
+    record[WORD_OF[name] : WORD_OF[name] + len(operand)] = operand
+
+
+def set_settings(record: Words, denominator: float, empty: float, grad_scale: float) -> None:
+    _SETTINGS.pack_into(record, 8 * WORD_OF["fixed_denominator"], denominator, empty, grad_scale)
 
 
 def summary_field(summary: Array, name: str) -> Array:

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from rawmask._problem import Call, Problem
 from rawmask._record import SLOPE_FIELDS, SUMMARY_WORDS
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     """What a pass leaves behind."""
 
     summary: Array  # a SUMMARY record, as float64 words

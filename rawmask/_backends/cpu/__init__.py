@@ -17,7 +17,7 @@ from rawmask._backends.cpu.compiler import kernel
 from rawmask._backends.cpu.plan import plan_for
 from rawmask._layout import encode
 from rawmask._problem import Call
-from rawmask._record import set_fields, set_operand
+from rawmask._record import WORD_OF, set_fields, set_operand
 
 _read_address = ctypes.c_ssize_t.from_address
 _DATA_OFFSET = object.__basicsize__
@@ -29,18 +29,15 @@ class _Run:
     def __init__(self, call: Call, saved: dict[str, np.ndarray]) -> None:
         self.plan = plan_for(call.problem)
         self.record = call.new_record(self.plan.record)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.record))
+        self.address, _ = self.record.buffer_info()
         self.partials = np.empty(self.plan.partial_words)
         self.attach({**call.arrays, **saved, "partials": self.partials})
 
     def attach(self, arrays: dict[str, np.ndarray | None]) -> None:
         # What NumPy's C macro PyArray_DATA reads. `array.ctypes` takes six times as long.
-        addresses = {
-            name: _read_address(id(array) + _DATA_OFFSET).value
-            for name, array in arrays.items()
-            if array is not None
-        }
-        set_fields(self.record, addresses)
+        for name, array in arrays.items():
+            if array is not None:
+                self.record[WORD_OF[name]] = _read_address(id(array) + _DATA_OFFSET).value
 
     def new_gradient(self) -> np.ndarray:
         if not self.plan.zeros_are_free:

@@ -46,7 +46,7 @@ class Plan:
         self.saves_slopes = self.loop is rows.rows
         self.zeros_are_free = size * classes * problem.dtype.itemsize >= FRESH_BYTES
 
-        self.record = bytearray(problem.record)
+        self.record = problem.record[:]
         sizes = {"counting_chunk": self.counting.size, "chunk": self.summing.size}
         set_fields(self.record, sizes | {"tile_width": tile_width})
 

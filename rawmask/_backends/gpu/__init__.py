@@ -36,7 +36,7 @@ class _Run:
         self.call, self.compiler, self.device = call, compiler, get_device()
         self.properties = self.device.properties()
         self.record = call.new_record(call.problem.record)
-        self.addresses: dict[str, float] = {}
+        self.addresses: dict[str, int] = {}
         self.reads: list[Array] = []
         self.writes: list[Array] = []
         self.attach(call.arrays, self.reads)
@@ -69,7 +69,7 @@ class _Run:
         return plan_loop(problem, self.properties, self._aligned(*streamed), varies)
 
     def launch(self, launch: Launch) -> None:
-        record = self.record.copy()
+        record = self.record[:]
         set_fields(record, self.addresses)
         set_fields(record, launch.fields)
         program = self.compiler(launch.kernel, self.properties.architecture)

@@ -39,7 +39,7 @@ class Kernel(NamedTuple):
 class Launch(NamedTuple):
     kernel: Kernel
     grid: Grid
-    fields: dict[str, float]  # of the CALL record
+    fields: dict[str, int]  # of the CALL record
 
 
 class Plan(NamedTuple):
@@ -74,7 +74,7 @@ def plan_count(problem: Problem, device: Properties, aligned: bool) -> tuple[Lau
     chunk = round_up(divide_up(length, pieces), COUNTED_PER_WARP * (16 if vectorised else 1))
     pieces = divide_up(length, chunk)
     blocks = _blocks(sequences * pieces, warps, device)
-    fields: dict[str, float] = {
+    fields: dict[str, int] = {
         "chunk": chunk, "pieces": pieces, "vectorised": vectorised, "partial_count": blocks,
     }  # fmt: skip
     return (
@@ -104,7 +104,7 @@ def plan_loop(problem: Problem, device: Properties, aligned: bool, upstream_vari
     return _rows(problem, device)
 
 
-def _three_passes(loop: str, problem: Problem, grid: Grid, fields: dict[str, float]) -> Plan:
+def _three_passes(loop: str, problem: Problem, grid: Grid, fields: dict[str, int]) -> Plan:
     loss_only = Kernel(loop, problem.formula, problem.dtype)
     with_gradient = loss_only._replace(gradient=True)
     return Plan(
