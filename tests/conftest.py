@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: runs only with --all")
     config.addinivalue_line("markers", "hardware: runs only where there is a real GPU")
+
+
+def pytest_sessionfinish():
+    # Collecting what the compilers leave takes so long that xdist interrupts its own workers.
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):
