@@ -100,6 +100,8 @@ def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss:
     The value is `sum(total) / sum(weight)`, or `sum(total)` for `reduction="sum"`. A
     `denominator` that the batches were given plays no part, and the result has no gradient.
     """
+    if isinstance(losses, Loss):
+        raise TypeError("merge: got one Loss; expected an iterable of them. Pass [loss].")
     empty = number("empty", empty)
     sums: dict[str, Array] = {}
     reduction, dtype = None, FLOAT32

@@ -115,6 +115,8 @@ def test_merge_refusals():
             rm.merge(losses)
     with pytest.raises(TypeError, match="got a float"):
         rm.merge([1.0])
+    with pytest.raises(TypeError, match=r"got one Loss.*Pass \[loss\]"):
+        rm.merge(mean)
 
 
 def test_a_loss_pickles_without_its_tape(place):
