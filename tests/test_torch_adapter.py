@@ -1,6 +1,7 @@
 """`rawmask.torch`: changing the import is enough."""
 
 import inspect
+import itertools
 import multiprocessing
 import os
 
@@ -282,11 +283,64 @@ def test_forward_mode_raises_instead_of_giving_zero():
             torch.func.jvp(function, (x,), (x,))
 
 
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
 def test_the_deprecated_reductions():
     x, y = torch.ones(3), torch.zeros(3)
-    assert ours.mse_loss(x, y, False).item() == 3 and ours.mse_loss(x, y, reduce=False).shape == (
-        3,
+    for flags in itertools.product([None, False, True, 0, 1], repeat=2):
+        actual, expected = (module.mse_loss(x, y, *flags, "sum") for module in (ours, F))
+        torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "l1_loss", "huber_loss"])
+def test_a_wider_weight_widens_the_result(name):
+    x, y, weight = unit(9).bfloat16(), unit(9).bfloat16(), unit(9)
+    actual, expected = (getattr(module, name)(x, y, weight=weight) for module in (ours, F))
+    torch.testing.assert_close(actual, expected, rtol=0.01, atol=0)
+
+
+def test_a_list_of_weights_keeps_its_precision():
+    x, y, weights = torch.randn(3, 3, dtype=torch.float64), torch.arange(3), [0.1, 0.2, 0.3]
+    expected = F.cross_entropy(x, y, x.new_tensor(weights))
+    torch.testing.assert_close(ours.cross_entropy(x, y, weights), expected, rtol=1e-13, atol=0)
+
+
+@each_call
+def test_meta_tensors_give_the_shape(name, make):
+    inputs, arguments, keywords = make()
+    expected = getattr(F, name)(*inputs, *arguments, reduction="none", **keywords)
+    keywords = {key: x.to("meta") if torch.is_tensor(x) else x for key, x in keywords.items()}
+    arguments = [x.to("meta") for x in inputs + arguments]
+    actual = getattr(ours, name)(*arguments, reduction="none", **keywords)
+    assert (actual.is_meta, actual.shape, actual.dtype) == (True, expected.shape, expected.dtype)
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+def test_what_is_no_tensor_is_named(name):
+    parameters = inspect.signature(getattr(ours, name)).parameters
+    tensors = {key: unit(2, 2) for key in ("input", "linear_weight", "target") if key in parameters}
+    for key, tensor in tensors.items():
+        for other in (tensor.numpy(), tensor.tolist()):
+            with pytest.raises(TypeError, match=f"{name}: {key} is .*expected a tensor"):
+                getattr(ours, name)(**tensors | {key: other})
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0)])
+def test_probabilities_without_classes_are_refused(shape):
+    with pytest.raises(rm.ShapeError, match=r"no such axis|0 classes"):
+        ours.cross_entropy(torch.rand(shape), torch.rand(shape), unit(0), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("number", [-1, -1.0, np.float32(-1)])
+def test_a_negative_denominator_is_refused(number):
+    with pytest.raises(ValueError, match="denominator is -1"):
+        ours.masked_mean(unit(3), denominator=number)
+
+
+def test_weights_that_add_up_to_zero_give_no_gradient():
+    value, gradient = value_and_gradients(
+        ours.cross_entropy, [torch.randn(2, 3)], torch.tensor([0, 0]), torch.tensor([0.0, 1, 1])
     )
+    assert value.isnan() and not gradient.any()
 
 
 def gradients_of_rank(rank, store):

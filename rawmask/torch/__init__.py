@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from rawmask._options import IgnoreIndex, IgnoreValue
-from rawmask.torch._dispatch import run, run_linear
+from rawmask._shapes import class_axis
+from rawmask.torch._dispatch import require_tensors, run, run_linear
 
 __all__ = [
     "binary_cross_entropy",
@@ -35,17 +36,34 @@ def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -
     """PyTorch's two deprecated arguments still override `reduction`."""
     if size_average is None and reduce is None:
         return reduction
-    return "none" if reduce is False else "sum" if size_average is False else "mean"
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
 
 
-def _in_pytorchs_dtype(value: Tensor, input: Tensor, other: Tensor) -> Tensor:
-    if torch.is_autocast_enabled(input.device.type) or not input.is_floating_point():
+def _is_autocast(input: Tensor) -> bool:
+    return not input.is_meta and torch.is_autocast_enabled(input.device.type)
+
+
+def _in_pytorchs_dtype(value: Tensor, input: Tensor, *others: Any) -> Tensor:
+    if _is_autocast(input) or not input.is_floating_point():
         return value
-    return value.to(torch.promote_types(input.dtype, other.dtype))
+    dtype = input.dtype
+    for other in others:
+        if isinstance(other, Tensor):
+            dtype = torch.promote_types(dtype, other.dtype)
+    return value.to(dtype)
 
 
-def _pointwise(name: str, input: Tensor, own: dict[str, Any], options: dict[str, Any]) -> Tensor:
-    return _in_pytorchs_dtype(run(name, input, own, _NAN_IF_EMPTY | options), input, own["target"])
+def _pointwise(
+    name: str,
+    input: Tensor,
+    own: dict[str, Any],
+    options: dict[str, Any],
+    promoting_weight: Tensor | None = None,
+) -> Tensor:
+    value = run(name, input, own, _NAN_IF_EMPTY | options)
+    return _in_pytorchs_dtype(value, input, own["target"], promoting_weight)
 
 
 def _expanded(weight: Any, input: Tensor) -> Any:
@@ -74,7 +92,8 @@ def cross_entropy(
     **options: Any,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`: classes on dimension 1, unless `axis` says otherwise."""
-    axis = min(1, input.dim() - 1) if axis is None else axis
+    require_tensors("cross_entropy", input=input, target=target)
+    axis = class_axis(tuple(input.shape), min(1, input.dim() - 1) if axis is None else axis)
     own = {"target": target, "axis": axis, "reduction": _reduction(size_average, reduce, reduction)}
     if target.shape != input.shape:
         own |= {
@@ -84,7 +103,7 @@ def cross_entropy(
             "z_loss": z_loss,
         }
         value = run("cross_entropy", input, own, _NAN_IF_EMPTY | options)
-        return _in_pytorchs_dtype(value, input, input)
+        return _in_pytorchs_dtype(value, input)
 
     if z_loss or ignore_index not in (-100, None) or not target.is_floating_point():
         raise ValueError(
@@ -96,7 +115,7 @@ def cross_entropy(
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / input.shape[axis]
     if weight is not None:
-        later_axes = input.dim() - 1 - axis % input.dim()
+        later_axes = input.dim() - 1 - axis
         target = target * weight.view(input.shape[axis], *[1] * later_axes)
     return _pointwise("soft_cross_entropy", input, own | {"target": target}, options)
 
@@ -117,6 +136,7 @@ def linear_cross_entropy(
     **keywords: Any,
 ) -> Tensor:
     """`torch.nn.functional.linear_cross_entropy` for integer labels. Masked rows cost nothing."""
+    require_tensors("linear_cross_entropy", input=input, linear_weight=linear_weight, target=target)
     if options is not None:
         raise ValueError("linear_cross_entropy: rawmask chooses its own chunks. Leave options out.")
     own = {
@@ -128,7 +148,7 @@ def linear_cross_entropy(
         "z_loss": z_loss,
         "max_kept": max_kept,
     }
-    if torch.is_autocast_enabled(input.device.type) and input.dtype != torch.float64:
+    if _is_autocast(input) and input.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(input.device.type)
         input, linear_weight = input.to(dtype), linear_weight.to(dtype)
         linear_bias = None if linear_bias is None else linear_bias.to(dtype)
@@ -150,7 +170,7 @@ def mse_loss(
     """`torch.nn.functional.mse_loss`. The mean divides by the kept positions' `weight`."""
     reduction = _reduction(size_average, reduce, reduction)
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
-    return _pointwise("mse_loss", input, own, _with_weight("mse_loss", weight, options))
+    return _pointwise("mse_loss", input, own, _with_weight("mse_loss", weight, options), weight)
 
 
 def l1_loss(
@@ -167,7 +187,7 @@ def l1_loss(
     """`torch.nn.functional.l1_loss`. The mean divides by the kept positions' `weight`."""
     reduction = _reduction(size_average, reduce, reduction)
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
-    return _pointwise("l1_loss", input, own, _with_weight("l1_loss", weight, options))
+    return _pointwise("l1_loss", input, own, _with_weight("l1_loss", weight, options), weight)
 
 
 def huber_loss(
@@ -182,7 +202,7 @@ def huber_loss(
 ) -> Tensor:
     """`torch.nn.functional.huber_loss`. The mean divides by the count, whatever `weight` is."""
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction, "delta": delta}
-    return _pointwise("huber_loss", input, own | {"uncounted_weight": weight}, options)
+    return _pointwise("huber_loss", input, own | {"uncounted_weight": weight}, options, weight)
 
 
 def binary_cross_entropy(

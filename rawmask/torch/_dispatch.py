@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
@@ -13,8 +14,18 @@ _OPTIONS = ("mask", "sample_weight", "denominator", "empty", "backend", "group")
 _COUNTING = ("ignore_index", "ignore_value", "reduction")
 
 
+def require_tensors(name: str, **arguments: Any) -> None:
+    for key, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"{name}: {key} is {type(value).__name__}; expected a tensor. "
+                f"For other arrays, use rawmask.{name}."
+            )
+
+
 def run(name: str, input: Tensor, own: dict[str, Any], options: dict[str, Any]) -> Tensor:
     """`own` holds the loss's own arguments, and `options` the keywords that all losses take."""
+    require_tensors(name, input=input, target=own.get("target", input))
     _refuse_forward_mode(name, input, *own.values(), *options.values())
     if "axis" in own:
         input, own = _with_classes_last(input, own)
@@ -45,7 +56,7 @@ def _with_classes_last(input: Tensor, own: dict[str, Any]) -> tuple[Tensor, dict
     is_valid = axis is not None and -input.dim() <= axis < input.dim()
     if not is_valid or input.dim() == 1 or input.stride(axis) != 1:
         return input, own
-    if isinstance(target, Tensor) and target.shape == input.shape:
+    if target.shape == input.shape:
         target = target.movedim(axis, -1)
     return input.movedim(axis, -1), own | {"target": target, "axis": -1}
 
@@ -97,10 +108,12 @@ def _constant(name: str, key: str, value: Any, input: Tensor) -> Any:
     if value is None:
         return None
     if not isinstance(value, Tensor):
-        if isinstance(value, int | float):  # a fill, so the host need not wait for a transfer
-            if key != "target" and value < 0:
+        if isinstance(value, int | float | np.number):  # a fill, so the host need not wait
+            if value < 0:
                 raise ValueError(f"{name}: {key} is {value}; expected 0 or more.")
             return input.new_full([], value, dtype=torch.float64)
+        # Through NumPy, because PyTorch would round a list of floats to float32.
+        value = np.array(value) if isinstance(value, list | tuple) else value
         return torch.as_tensor(value, device=input.device)
     if value.requires_grad and torch.is_grad_enabled() and key != "mask":
         raise TypeError(
