@@ -5,6 +5,7 @@ from math import erf, lgamma
 import numpy as np
 import pytest
 
+from rawmask._arrays import namespace
 from rawmask._device import Grid, Program
 from tests import backends
 from tests.emulator import T4, HostAccess, KernelFault, UnknownPtx, emulated_gpu
@@ -162,6 +163,9 @@ def test_library_mathematics(device):
         lambda x: x.__setitem__(x > 0, 0),
         lambda x: x[[0, 1]],
         lambda x: x + np.ones(3),
+        lambda x: x < [1, 2, 3],
+        lambda x: namespace(x).where(True, x, 0),
+        lambda x: namespace(x).stack([x[0], 1.0]),
     ],
 )
 def test_what_would_involve_the_host_raises(device, action):

@@ -77,6 +77,8 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc, method, *inputs, out=None, **options):
         if method == "at":
             _checked_index(inputs[1])
+        elif any(isinstance(x, list | tuple | range) for x in inputs):
+            raise HostAccess("CuPy's ufuncs take arrays and scalars, but no sequences")
         result = _call(getattr(ufunc, method), *inputs, **options)
         if out is None:
             return result
@@ -130,6 +132,7 @@ def _unwrap(value, found, must_be_written=False):
 
 
 def _call(function, *arguments, **options):
+    _check_arrays_only(function.__name__, arguments)
     operands = []
     arguments = _unwrap(arguments, operands)
     options = {name: _unwrap(value, operands) for name, value in options.items()}
@@ -159,6 +162,13 @@ def _call(function, *arguments, **options):
     if function.__name__ == "__call__" and function.__self__ is np.matmul:
         result = _as_cublas_rounds(result, operands)
     return upload(result)
+
+
+def _check_arrays_only(name, arguments):
+    """Where NumPy would convert a scalar or a list, CuPy fails."""
+    arrays = {"where": arguments[:1], "stack": arguments[0], "concatenate": arguments[0]}
+    if not all(isinstance(x, DeviceArray) for x in arrays.get(name, ())):
+        raise HostAccess(f"CuPy's {name} needs device arrays")
 
 
 def _as_cublas_rounds(product, operands):
