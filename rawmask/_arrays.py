@@ -11,7 +11,8 @@ from rawmask._dlpack import from_dlpack
 from rawmask._dtypes import FLOAT64, INTEGERS, DType, is_float, native
 from rawmask._errors import BackendError
 
-_LITERALS = (int, float, complex, list, tuple, range, np.generic)
+_SCALARS = (int, float, complex, np.generic)
+_LITERALS = (*_SCALARS, list, tuple, range)
 
 
 def namespace(array: Array) -> Any:
@@ -31,6 +32,17 @@ def to_host(array: Array) -> np.ndarray:
 def is_literal(value: object) -> bool:
     """Python numbers and lists live nowhere yet, so they may follow the arrays to a GPU."""
     return isinstance(value, _LITERALS)
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, _SCALARS)
+
+
+def scalar_beside(neighbour: Array, value: Any, dtype: DType | None = None) -> Array:
+    """A 0-d array where `neighbour` lives. It is filled, so nothing is transferred to a GPU."""
+    scalar = np.asarray(value, dtype)
+    with beside(neighbour):
+        return namespace(neighbour).full((), scalar.item(), scalar.dtype)
 
 
 def as_array(value: Any, name: str) -> Array:

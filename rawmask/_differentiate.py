@@ -9,6 +9,7 @@ import numpy as np
 
 from rawmask._arrays import as_array, as_arrays, namespace, to_host
 from rawmask._device import Array
+from rawmask._options import integer
 from rawmask._result import Loss
 from rawmask._tape import Tape
 from rawmask._variable import Variable, is_watched, value_of
@@ -23,8 +24,8 @@ def value_and_grad(
     tuple or dict of them, and its gradient has the same structure. With `has_aux`, `fn` returns
     `(value, aux)` and the wrapper `((value, aux), gradient)`.
     """
-    single = isinstance(argnums, int)
-    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    single = np.ndim(argnums) == 0
+    chosen = [integer("argnums", index) for index in np.atleast_1d(argnums).tolist()]
 
     @functools.wraps(fn)
     def differentiated(*args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from rawmask._arrays import as_arrays, namespace
+from rawmask._arrays import as_arrays, is_scalar, namespace
 from rawmask._device import Array
 from rawmask._dtypes import DType, arithmetic_dtype
 from rawmask._recording import operation, widened
@@ -48,6 +48,10 @@ def divide(a: Array, b: Array) -> Any:
 @arithmetic
 def power(base: Array, exponent: Array) -> Any:
     value = base**exponent
+    # NumPy would take the logarithm of a uint8 base in float16.
+    base, exponent = (
+        x.astype(value.dtype, copy=False) if hasattr(x, "shape") else x for x in (base, exponent)
+    )
     # Adding the comparisons keeps 0 * inf out of the derivatives of x**0 and 0**x.
     return (
         value,
@@ -168,8 +172,8 @@ def log(x: Array) -> Any:
 
 
 @arithmetic
-def _where(condition: Any, a: Any, b: Any) -> Any:
-    select = namespace(next(x for x in (condition, a, b) if hasattr(x, "shape"))).where
+def _where(condition: Array, a: Any, b: Any) -> Any:
+    select = namespace(condition).where
     return (
         select(condition, a, b),
         None,
@@ -181,7 +185,9 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
 def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where `condition` holds, `b` elsewhere. The condition is never differentiated."""
     condition = value_of(condition)
-    if hasattr(condition, "dtype") and condition.dtype.kind != "b":
+    if is_scalar(condition):
+        condition = np.bool_(condition)  # which becomes an array, as CuPy requires
+    elif hasattr(condition, "dtype") and condition.dtype.kind != "b":
         condition = condition != 0
     return _where(condition, a, b)
 
@@ -199,7 +205,7 @@ def reshape(x: Array, *, shape: Any) -> Any:
 
 @rearrangement
 def transpose(x: Array, *, axes: Any) -> Any:
-    order = normalize_axis_tuple(axes, x.ndim) if axes else tuple(reversed(range(x.ndim)))
+    order = normalize_axis_tuple(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     inverse = tuple(order.index(axis) for axis in range(len(order)))
     return x.transpose(order), lambda grad: grad.transpose(inverse)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rawmask._arrays import as_array, as_arrays, beside, is_literal, namespace
+from rawmask._arrays import as_array, as_arrays, beside, is_scalar, namespace, scalar_beside
 from rawmask._device import Array
 from rawmask._dtypes import FLOAT32, INTEGERS, is_float, is_half
 from rawmask._errors import ShapeError
@@ -24,7 +24,7 @@ def operation(*, widen: bool) -> Callable[[Callable[..., Any]], Callable[..., An
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def apply(*inputs: Any, **settings: Any) -> Any:
-            operands = _operands(inputs)
+            operands = _operands(inputs, keeps_numbers=widen)
             arrays = [x for x in operands if hasattr(x, "shape")]
             with beside(arrays[0]):
                 arguments = map(widened, operands) if widen else operands
@@ -87,15 +87,15 @@ def widened(x: Any) -> Any:
     return x.astype(FLOAT32) if hasattr(x, "dtype") and is_half(x.dtype) else x
 
 
-def _operands(inputs: Sequence[Any]) -> list[Any]:
-    """Arrays in one place. Python numbers stay numbers, so that they take the arrays' dtype."""
+def _operands(inputs: Sequence[Any], keeps_numbers: bool) -> list[Any]:
+    """Arrays in one place. Python numbers may stay numbers, which take the arrays' dtype."""
     values = {f"operand {index}": value_of(x) for index, x in enumerate(inputs)}
-    arrays = {
-        name: value
-        for name, value in values.items()
-        if not is_literal(value) or isinstance(value, list | tuple)
-    }
-    return list((values | as_arrays(arrays or values)).values())
+    arrays = as_arrays({name: x for name, x in values.items() if not is_scalar(x)} or values)
+    neighbour = next(iter(arrays.values()))
+    for name in values.keys() - arrays.keys():
+        if isinstance(values[name], np.generic) or not keeps_numbers:
+            arrays[name] = scalar_beside(neighbour, values[name])
+    return list((values | arrays).values())
 
 
 def _narrowed(value: Array, arrays: Sequence[Array]) -> Array:

@@ -11,7 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rawmask._arrays import as_array, as_arrays, beside, float_dtype, is_literal, namespace
+from rawmask._arrays import (
+    as_array,
+    as_arrays,
+    beside,
+    float_dtype,
+    is_scalar,
+    namespace,
+    scalar_beside,
+)
 from rawmask._device import Array
 from rawmask._dtypes import DType, arithmetic_dtype, is_float
 from rawmask._errors import ShapeError
@@ -92,18 +100,17 @@ class Tape:
 
 
 def _seed(output: Variable, upstream: Any) -> Array:
-    xp = namespace(output.value)
     if upstream is None:
         if output.shape != ():
             raise ValueError(
                 f"gradient: the output has shape {output.shape}, so it needs upstream=, "
                 "an array of that shape. Or reduce it to a scalar first."
             )
-        return xp.ones((), output.dtype)
+        upstream = 1
     if isinstance(upstream, Variable):
         upstream = upstream.value
-    if is_literal(upstream) and not isinstance(upstream, list | tuple):
-        upstream = xp.full((), upstream, output.dtype)  # a fill, so no transfer to a GPU
+    if is_scalar(upstream):
+        upstream = scalar_beside(output.value, upstream, output.dtype)
     upstream = as_arrays({"output": output.value, "upstream": upstream})["upstream"]
     if upstream.shape != output.shape:
         raise ShapeError(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from rawmask._arrays import to_host
+from rawmask._arrays import as_arrays, beside, to_host
 from rawmask._device import Array, on_device
 from rawmask._dtypes import DType
 
@@ -31,7 +31,13 @@ def _binary(name: str) -> tuple[Callable[[Any, Any], Variable], Callable[[Any, A
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
-    return lambda self, other: compare(self.value, value_of(other))
+    def method(self: Variable, other: Any) -> Array:
+        if isinstance(other, list | tuple | range):  # CuPy takes none of these
+            other = as_arrays({"the variable": self.value, "the list": other})["the list"]
+        with beside(self.value):
+            return compare(self.value, value_of(other))
+
+    return method
 
 
 def value_of(x: Any) -> Any:
@@ -113,7 +119,7 @@ class Variable:
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Variable:
-        return _operations().transpose(self, axes=_one_or_many(axes))
+        return _operations().transpose(self, axes=_one_or_many(axes) if axes else None)
 
     def reshape(self, *shape: Any) -> Variable:
         return _operations().reshape(self, shape=_one_or_many(shape))

@@ -31,6 +31,10 @@ EXPRESSIONS = [
     "a[:, :1] * b",
     "a * a + a",
     "a + [1.0, 2.0, 3.0]",
+    "np.int8(3) * a",
+    "np.uint8(3) ** a",
+    "1 / np.sqrt(float(3)) * a",
+    "a.astype(float) * range(3)",
     "a @ b",
     "b @ a.T",
     "b @ b",
@@ -45,6 +49,7 @@ EXPRESSIONS = [
     "a.reshape((-1,))",
     "a[None].transpose(2, 0, 1)",
     "a.transpose((-1, 0))",
+    "a.transpose(np.argsort([1, 0]))",
     "a.sum()",
     "a.sum(axis=0)",
     "a.mean()",
@@ -71,6 +76,10 @@ EXPRESSIONS = [
     "f.where(a < 0, b, a)",
     "f.where(a > b, 0, a)",
     "f.where([True, False, True], a, 1.0)",
+    "f.where(True, a, b)",
+    "f.where(np.False_, a, b)",
+    "f.where(a < [0, -2, 1], a, b)",
+    "f.stack([1.0, a.sum()])",
     "f.stack([a[0], b], axis=-1)",
     "f.concatenate([a, b[None]])",
     "f.concatenate([a, a[:, :1]], axis=1)",
@@ -81,9 +90,9 @@ A, B = np.array([[0.3, -1.2, 0.8], [-0.4, 1.5, 0.2]]), np.array([0.6, -0.7, 1.1]
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_value_and_gradient(place, expression):
     def function(arguments):
-        return eval(expression, {"f": rm, "a": arguments[0], "b": arguments[1]})
+        return eval(expression, {"f": rm, "np": np, "a": arguments[0], "b": arguments[1]})
 
-    expected = eval(expression, {"f": NUMPY, "a": A, "b": B})
+    expected = eval(expression, {"f": NUMPY, "np": np, "a": A, "b": B})
     for dtype, tolerance in (
         (np.float64, 1e-14),
         (np.float32, 1e-6),
@@ -109,6 +118,20 @@ def test_value_and_gradient(place, expression):
 def test_a_plain_array_on_the_left(place, operator):
     constant = place.array(abs(A))
     rm.check_grad(lambda b: eval(f"a {operator} b", {"a": constant, "b": b}), place.array(B))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int8, np.int16, np.float16, np.float32])
+def test_a_narrow_constant_does_not_narrow_a_powers_gradient(place, dtype):
+    constant = np.array([3, 100, 1], dtype)
+    exact, x = constant.astype(float), abs(B)
+    for power, expected in (
+        (lambda x: place.array(constant) ** x, exact**x * np.log(exact)),
+        (lambda x: x ** place.array(constant), exact * x ** (exact - 1)),
+    ):
+        tape = rm.Tape()
+        variable = tape.watch(place.array(x))
+        gradient = tape.gradient(power(variable).sum(), variable)
+        np.testing.assert_allclose(place.numpy(gradient), expected, rtol=1e-13)
 
 
 def test_plain_arrays_give_plain_arrays():

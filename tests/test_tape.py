@@ -175,6 +175,12 @@ def test_a_faulty_primitive_is_named(tape, error, message, backward):
         tape.gradient(faulty(x).sum(), x)
 
 
+def test_argnums_are_any_integers():
+    assert rm.value_and_grad(lambda a, b: a * b, np.int64(1))(2.0, 3.0)[1] == 2
+    with pytest.raises(TypeError, match="argnums is 'w'; expected an integer"):
+        rm.value_and_grad(lambda w: w, "w")
+
+
 def test_value_and_grad_keeps_structure_and_fields():
     def objective(parameters, scale, offset, *, mask):
         x = parameters["layers"][0] * parameters["layers"][1][0] * scale + offset
