@@ -124,6 +124,18 @@ def test_shift(rng, steps):
     assert np.load("p.npy").shape == (6, steps - 1)
 
 
+@pytest.mark.parametrize("shape", [(3, 250), (250,), (3, 1)])
+def test_pos_weight_follows_the_blocks_along_the_last_axis(rng, shape):
+    name = "binary_cross_entropy_with_logits"
+    x, y, weight = rng.normal(size=shape), rng.random(shape), rng.random(shape[-1])
+    check(name, (x, y), {"pos_weight": weight})
+    shifted = score(*as_flags(name, (x, y), {"pos_weight": weight}), "--shift")
+    expected = rm.binary_cross_entropy_with_logits(x[..., :-1], y[..., 1:], pos_weight=weight[1:])
+    assert shifted["value"] == pytest.approx(float(expected))
+    of_one_block = {"pos_weight": rng.random(dataset.BLOCK_ELEMENTS)}
+    assert f"expected ({shape[-1]},)" in refusal(*as_flags(name, (x, y), of_one_block))
+
+
 def test_the_remaining_flags(rng, clean):
     logits, labels, _ = clean
     check("cross_entropy", (logits, labels), {"denominator": 9.0, "grad_scale": 4.0})

@@ -27,6 +27,14 @@ def _fitted(array: StoredArray, shape: Shape, axis: int | None) -> StoredArray:
     return array
 
 
+def _along_last_axis(array: StoredArray, positions: Shape) -> StoredArray:
+    """A `pos_weight` as a vector, whatever axes of size 1 its file has."""
+    sizes = tuple(size for size in array.shape if size != 1) or (1,)
+    length = positions[-1] if positions else 1
+    _shapes.check_vector("pos_weight", sizes, length, "index of the last axis")
+    return array.with_shape(positions[-1:])
+
+
 class Dataset:
     """`axis` is the input's class axis, if it has one. Blocks are given by their positions."""
 
@@ -39,6 +47,9 @@ class Dataset:
         self.arrays = dict(arrays)
         positions = without(input.shape, self.axis)
         for name, array in arrays.items():
+            if name == "pos_weight":
+                self.arrays[name] = _along_last_axis(array, positions)
+                continue
             wanted = input.shape if self._has_classes(name) else positions
             array = self.arrays[name] = _fitted(array, wanted, self.axis)
             if name in ("mask", "sample_weight"):
@@ -75,6 +86,8 @@ class Dataset:
             region[-1] = slice(block[-1].start + 1, block[-1].stop + 1)
         if self.axis is not None and self._has_classes(name):
             region.insert(self.axis, slice(0, shape[self.axis]))
+        if name == "pos_weight":
+            return tuple(region[-1:])
         if name in ("mask", "sample_weight"):  # which may be broadcast
             return tuple(
                 slice(0, 1) if size == 1 else part for part, size in zip(region, shape, strict=True)

@@ -21,8 +21,8 @@ from rawmask._device import get_device
 from rawmask._dtypes import FLOAT32, arithmetic_dtype
 from rawmask._options import ALL_OPTIONS, check_options
 
-_PER_POSITION = ("input", "target", "mask", "sample_weight")
-_WHOLE = ("class_weight", "pos_weight", "linear_weight", "linear_bias")
+_STREAMED = ("input", "target", "mask", "sample_weight", "pos_weight")
+_WHOLE = ("class_weight", "linear_weight", "linear_bias")
 _REDUCING = ("reduction", "denominator", "empty", "grad_scale")
 
 
@@ -42,11 +42,11 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
         named = {
             name: x
             for name, x in flags.items()
-            if name in _PER_POSITION + _WHOLE and isinstance(x, str)
+            if name in _STREAMED + _WHOLE and isinstance(x, str)
         }
         arrays = {name: open_array(argument, cleanup) for name, argument in named.items()}
         check_paths(list(paths.values()), [split_key(argument)[0] for argument in named.values()])
-        parameters = {name: x for name, x in flags.items() if name not in _PER_POSITION}
+        parameters = {name: x for name, x in flags.items() if name not in arrays}
         for name in arrays.keys() & _WHOLE:
             whole = arrays.pop(name).read()
             parameters[name] = whole if name == "linear_weight" else np.atleast_1d(whole.squeeze())
