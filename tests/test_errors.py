@@ -1,6 +1,7 @@
 """Each refusal names the argument, what it was, what was expected, and the likely fix."""
 
 import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -161,8 +162,10 @@ def test_arrays_on_two_gpus(emulated, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["cupy", "numba-cuda"])
-def test_a_missing_backend_says_what_to_install(monkeypatch, name):
-    monkeypatch.setitem(sys.modules, "cupy", None)
+@pytest.mark.parametrize("leftover", [None, ModuleType("cupy")], ids=["absent", "empty"])
+def test_a_missing_backend_says_what_to_install(monkeypatch, name, leftover):
+    monkeypatch.setitem(sys.modules, "cupy", leftover)
+    monkeypatch.delitem(sys.modules, "cupy.cuda", raising=False)
     monkeypatch.setattr(_device, "_device", None)
     with pytest.raises(rm.BackendError, match=r"CuPy, which is not installed.*cuda13"):
         rm.mse_loss(X, X, backend=name)

@@ -21,13 +21,14 @@ class CupyDevice:
     def __init__(self) -> None:
         try:
             import cupy
+            from cupy import cuda  # which the empty folder of a removed CuPy lacks
         except ImportError as error:
             reason = "is not installed" if error.name == "cupy" else f"cannot be loaded ({error})"
             raise BackendError(
                 f"the GPU backends need CuPy, which {reason}. {INSTALL_ADVICE}"
             ) from None
         try:
-            cupy.cuda.runtime.getDeviceCount()
+            cuda.runtime.getDeviceCount()
         except RuntimeError as error:
             raise BackendError(
                 f"CuPy is installed but finds no GPU ({error}). Check the driver with nvidia-smi."
