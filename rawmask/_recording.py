@@ -76,7 +76,7 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
         shapes = [x.shape if is_watched(x) else None for x in inputs]
 
         def backward(gradient: Array) -> list[Array | None]:
-            return _checked_gradients(name, user_backward(gradient.copy()), shapes)
+            return _checked_gradients(name, user_backward(gradient.copy()), shapes, gradient)
 
         return _result(name, as_array(value, f"the output of {name}"), inputs, backward)
 
@@ -127,7 +127,7 @@ def _result(name: str, value: Array, inputs: Sequence[Any], backward: Backward) 
 
 
 def _checked_gradients(
-    name: str, gradients: Any, shapes: Sequence[tuple[int, ...] | None]
+    name: str, gradients: Any, shapes: Sequence[tuple[int, ...] | None], upstream: Array
 ) -> list[Array | None]:
     if not isinstance(gradients, tuple):
         gradients = (None,) * len(shapes) if gradients is None else (gradients,)
@@ -141,7 +141,9 @@ def _checked_gradients(
         if gradient is None or shape is None:
             checked.append(None)
             continue
-        gradient = as_array(gradient, f"the gradient from {name}")
+        _, gradient = as_arrays(
+            {f"the output of {name}": upstream, f"the gradient from {name}": gradient}
+        ).values()
         if gradient.shape != shape:
             raise ShapeError(
                 f"{name}: backward returned a gradient of shape {gradient.shape} for argument "

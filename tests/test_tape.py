@@ -175,6 +175,16 @@ def test_a_faulty_primitive_is_named(tape, error, message, backward):
         tape.gradient(faulty(x).sum(), x)
 
 
+def test_a_primitives_gradient_lives_where_its_output_does(gpu):
+    def gradient_of(returned):
+        total = rm.primitive(lambda x: (x.sum(), lambda grad: returned))
+        return rm.value_and_grad(lambda x: total(x) + x.sum())(gpu.array(np.zeros(2)))[1]
+
+    assert gpu.numpy(gradient_of([1.0, 2.0])).tolist() == [2, 3]
+    with pytest.raises(rm.BackendError, match="the gradient from <lambda> is on the host"):
+        gradient_of(np.ones(2))
+
+
 def test_argnums_are_any_integers():
     assert rm.value_and_grad(lambda a, b: a * b, np.int64(1))(2.0, 3.0)[1] == 2
     with pytest.raises(TypeError, match="argnums is 'w'; expected an integer"):
