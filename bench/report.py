@@ -103,7 +103,7 @@ def plot(path: Path, results: list[Result]) -> bool:
         return False
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6 * len(groups), 4.2), layout="constrained")
+    figure = Figure(figsize=(6 * len(groups), 4.6), layout="constrained")
     colours: dict[str, str] = {}
     (panels,) = figure.subplots(1, len(groups), squeeze=False)
     for axes, (title, group) in zip(panels, groups.items(), strict=True):
@@ -120,6 +120,6 @@ def plot(path: Path, results: list[Result]) -> bool:
                 label=name,
             )
         axes.set(title=title, xlabel="kept (%)", ylabel="time (ms)", xlim=(0, 105), ylim=(0, None))
-        axes.legend(fontsize=8)
+        axes.legend(fontsize=8, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.15))
     figure.savefig(path, dpi=110)
     return True
