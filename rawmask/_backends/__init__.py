@@ -19,10 +19,14 @@ from rawmask._record import SLOPE_FIELDS, SUMMARY_WORDS
 class Outcome:
     """What a pass leaves behind."""
 
-    summary: Array  # a SUMMARY record, as float64 words
     saved: dict[str, Array]  # what the backward pass reads, by its names in the CALL record
     values: Array | None = None
     gradient: Array | None = None
+
+    @property
+    def summary(self) -> Array:
+        """A SUMMARY record, as float64 words."""
+        return self.saved["summary"]
 
 
 class Backend(Protocol):

@@ -68,7 +68,7 @@ class CpuBackend:
         saved = counting_buffers(np, call.problem)
         if bad := _Run(call, saved).count():
             raise bad_data.explain(call, bad - 1, loss)
-        return Outcome(saved["summary"], saved)
+        return Outcome(saved)
 
     def forward(self, call: Call, grad_out: np.ndarray | None, for_backward: bool) -> Outcome:
         problem, formula = call.problem, call.problem.formula
@@ -88,7 +88,7 @@ class CpuBackend:
             bad = run.loop_and_finish()
         if bad:
             raise bad_data.explain(call, bad - 1, formula.loss)
-        return Outcome(saved["summary"], saved, values, gradient)
+        return Outcome(saved, values, gradient)
 
     def backward(self, call: Call, outcome: Outcome, upstream: np.ndarray) -> np.ndarray:
         run = _Run(call, outcome.saved)

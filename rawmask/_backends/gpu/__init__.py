@@ -87,7 +87,7 @@ class GpuBackend:
     def count(self, call: Call, loss: str) -> Outcome:
         with get_device().beside(call.arrays["input"]):
             saved = _Run(call, self.compiler).count()
-        return Outcome(saved["summary"], saved)
+        return Outcome(saved)
 
     def forward(self, call: Call, grad_out: Array | None, for_backward: bool) -> Outcome:
         problem, xp = call.problem, get_device().xp
@@ -111,7 +111,7 @@ class GpuBackend:
             run.attach(scratch, run.writes)
             for launch in launches:
                 run.launch(launch)
-        return Outcome(saved["summary"], saved, values, gradient)
+        return Outcome(saved, values, gradient)
 
     def backward(self, call: Call, outcome: Outcome, upstream: Array) -> Array:
         with get_device().beside(upstream):
