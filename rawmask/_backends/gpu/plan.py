@@ -27,6 +27,11 @@ def max_threads(dtype: DType | None) -> int:
     return 512 if dtype is not None and dtype.itemsize == 8 else 1024
 
 
+def pixels_per_thread(dtype: DType) -> int:
+    """In the columns loop. Eight half-precision ones would spill registers."""
+    return 2 if dtype.itemsize == 8 else 4
+
+
 class Kernel(NamedTuple):
     """What a kernel is specialised on."""
 
@@ -92,7 +97,7 @@ def plan_loop(problem: Problem, device: Properties, aligned: bool, upstream_vari
         grid = Grid(_blocks(problem.size, 2 * width * THREADS, device), THREADS)
         return _three_passes("pointwise", problem, grid, {"vectorised": vectorised})
 
-    pixels = 2 if problem.dtype.itemsize == 8 else 4
+    pixels = pixels_per_thread(problem.dtype)
     if aligned and _holds_pixel_vectors(problem, pixels):
         grid = Grid(_blocks(problem.size, pixels * THREADS, device), THREADS)
         return _three_passes("columns", problem, grid, {})

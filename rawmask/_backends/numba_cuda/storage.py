@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba import float32, float64, uint16, uint32, uint64
 
+from rawmask._backends.gpu.plan import pixels_per_thread
 from rawmask._backends.numba_cuda.intrinsics import (
     bfloat16_pair,
     float16_bits,
@@ -110,7 +111,7 @@ def storage_for(dtype: DType, architecture: int) -> Static:
         narrow=narrow,
         vector=widest,
         real_vector=storage_for(FLOAT32, architecture).vector if size == 2 else widest,
-        pixels=vector(2 if size == 8 else 4),  # eight half-precision ones would spill registers
+        pixels=vector(pixels_per_thread(dtype)),
     )
 
 
