@@ -18,7 +18,7 @@ from rawmask._result import Loss
 from rawmask._tape import record
 from rawmask._variable import Variable, is_watched
 
-_REFUSALS = (TypeError, ValueError, ShapeError, BackendError)
+REFUSALS = (TypeError, ValueError, ShapeError, BackendError)
 
 
 def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -> Loss:
@@ -36,7 +36,7 @@ def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -
         call = make_call(task, arrays, settings, c_order_gradient=grad_out is not None)
         if grad_out is not None:
             check_grad_out(grad_out, _checked_for_overlap(task, arrays))
-    except _REFUSALS as error:
+    except REFUSALS as error:
         raise named(task.formula.loss, error) from None
 
     # The kernels write native, aligned numbers; for any other grad_out they get a stand-in.
@@ -54,7 +54,7 @@ def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -
 
 def named(name: str, error: Exception) -> Exception:
     """Start a refusal's message with the function that refuses."""
-    if type(error) in _REFUSALS:
+    if type(error) in REFUSALS:
         error.args = (f"{name}: {error}",)
     return error
 

@@ -12,8 +12,8 @@ from rawmask._arrays import beside, float_dtype, namespace
 from rawmask._backends import Outcome
 from rawmask._device import Array, on_device
 from rawmask._dtypes import FLOAT64
-from rawmask._errors import BackendError, DataError, ShapeError
-from rawmask._evaluate import gather, make_call, named
+from rawmask._errors import DataError, ShapeError
+from rawmask._evaluate import REFUSALS, gather, make_call, named
 from rawmask._losses import cross_entropy_task, labelled_operands
 from rawmask._masks import absent_input
 from rawmask._options import MEANS, VALUE_OPTIONS, IgnoreIndex, ValueOptions, integer
@@ -65,7 +65,7 @@ def linear_cross_entropy(
         logits_shape = _logits_shape(matrices, arrays["target"].shape)
         arrays["input"] = absent_input(arrays["target"], logits_shape)
         call = make_call(task, arrays, settings)
-    except (TypeError, ValueError, BackendError) as error:
+    except REFUSALS as error:
         raise named(_NAME, error) from None
 
     counted = backend.count(call, _NAME)

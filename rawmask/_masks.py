@@ -7,8 +7,8 @@ import numpy as np
 from rawmask._arrays import as_array, beside, namespace
 from rawmask._device import Array
 from rawmask._dtypes import FLOAT64, INTEGERS, native
-from rawmask._errors import BackendError, ShapeError
-from rawmask._evaluate import gather, make_call, named
+from rawmask._errors import ShapeError
+from rawmask._evaluate import REFUSALS, gather, make_call, named
 from rawmask._formulas import CROSS_ENTROPY, IDENTITY
 from rawmask._options import (
     VALUE_OPTIONS,
@@ -94,7 +94,7 @@ def denominator(
         classes = () if class_weight is None else (arrays["class_weight"].size,)
         arrays["input"] = absent_input(target, target.shape + classes)
         call = make_call(task, arrays, settings)
-    except (TypeError, ValueError, BackendError) as error:
+    except REFUSALS as error:
         raise named("denominator", error) from None
     summary = backend.count(call, "denominator").summary
     with beside(summary):

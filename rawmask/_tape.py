@@ -23,7 +23,7 @@ from rawmask._arrays import (
 from rawmask._device import Array
 from rawmask._dtypes import DType, arithmetic_dtype, is_float
 from rawmask._errors import ShapeError
-from rawmask._variable import Variable
+from rawmask._variable import Variable, value_of
 
 # Maps the output's gradient, which it must leave unchanged, to one gradient (or None) per input.
 Backward = Callable[[Array], Sequence[Array | None]]
@@ -107,8 +107,7 @@ def _seed(output: Variable, upstream: Any) -> Array:
                 "an array of that shape. Or reduce it to a scalar first."
             )
         upstream = 1
-    if isinstance(upstream, Variable):
-        upstream = upstream.value
+    upstream = value_of(upstream)
     if is_scalar(upstream):
         upstream = scalar_beside(output.value, upstream, output.dtype)
     upstream = as_arrays({"output": output.value, "upstream": upstream})["upstream"]
