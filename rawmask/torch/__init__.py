@@ -71,10 +71,15 @@ def _expanded(weight: Any, input: Tensor) -> Any:
     return weight.expand(input.shape) if isinstance(weight, Tensor) else weight
 
 
-def _with_weight(name: str, weight: Tensor | None, options: dict[str, Any]) -> dict[str, Any]:
-    if weight is not None and options.get("sample_weight") is not None:
-        raise ValueError(f"{name}: weight and sample_weight mean the same here. Pass one.")
-    return options if weight is None else options | {"sample_weight": weight}
+def _weighted_pointwise(
+    name: str, input: Tensor, weight: Tensor | None, own: dict[str, Any], options: dict[str, Any]
+) -> Tensor:
+    """For the losses whose mean divides by `weight`, which makes it a sample weight."""
+    if weight is not None:
+        if options.get("sample_weight") is not None:
+            raise ValueError(f"{name}: weight and sample_weight mean the same here. Pass one.")
+        options = options | {"sample_weight": weight}
+    return _pointwise(name, input, own, options, weight)
 
 
 def cross_entropy(
@@ -170,7 +175,7 @@ def mse_loss(
     """`torch.nn.functional.mse_loss`. The mean divides by the kept positions' `weight`."""
     reduction = _reduction(size_average, reduce, reduction)
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
-    return _pointwise("mse_loss", input, own, _with_weight("mse_loss", weight, options), weight)
+    return _weighted_pointwise("mse_loss", input, weight, own, options)
 
 
 def l1_loss(
@@ -187,7 +192,7 @@ def l1_loss(
     """`torch.nn.functional.l1_loss`. The mean divides by the kept positions' `weight`."""
     reduction = _reduction(size_average, reduce, reduction)
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
-    return _pointwise("l1_loss", input, own, _with_weight("l1_loss", weight, options), weight)
+    return _weighted_pointwise("l1_loss", input, weight, own, options)
 
 
 def huber_loss(
