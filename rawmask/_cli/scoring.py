@@ -61,10 +61,13 @@ class Scorer:
         for block in self.blocks:
             share = _reciprocal(weights[block[0].start]) if self.splits_sequences else 1.0
             arrays = {name: self.dataset.read(name, block) for name in self.dataset.arrays}
+            placed = _on_backend(arrays, self.backend)
             with self._locating_bad_data(block):
-                loss, slopes = self._score(arrays, scale * share if gradient else None)
+                loss, slopes = self._score(placed, scale * share if gradient else None)
+                if to_host(loss.invalid):  # a GPU only counts bad data; the CPU says where it is
+                    getattr(rm, self.loss)(**arrays, **self.parameters, **self._summing())
                 if per_position:
-                    values = self._call(_on_backend(arrays, self.backend), reduction="none").value
+                    values = self._call(placed, reduction="none").value
                     per_position.write(block, to_host(values))
             if gradient:
                 gradient.write(self.dataset.region("input", block), to_host(slopes))
@@ -90,10 +93,8 @@ class Scorer:
     def _call(self, arrays: dict[str, Any], **options: Any) -> rm.Loss:
         return getattr(rm, self.loss)(**arrays, **self.placed, backend=self.backend, **options)
 
-    def _score(
-        self, arrays: dict[str, np.ndarray], grad_scale: float | None
-    ) -> tuple[rm.Loss, Any]:
-        placed, options = _on_backend(arrays, self.backend), self._summing()
+    def _score(self, placed: dict[str, Any], grad_scale: float | None) -> tuple[rm.Loss, Any]:
+        options = self._summing()
         if grad_scale is None:
             loss, gradient = self._call(placed, **options), None
         elif self.loss == "linear_cross_entropy":
@@ -104,8 +105,6 @@ class Scorer:
         else:
             loss = self._call(placed, grad=True, grad_scale=grad_scale, **options)
             gradient = loss.grad
-        if to_host(loss.invalid):  # a GPU only counts bad data; the CPU says where it is
-            getattr(rm, self.loss)(**arrays, **self.parameters, **options)
         return loss, gradient
 
     def _weight(self, block: Block) -> float:
