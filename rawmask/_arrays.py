@@ -83,7 +83,7 @@ def as_arrays(values: Mapping[str, Any], prefer_device: bool = False) -> dict[st
 
 
 def _place(array: Array) -> str:
-    return f"GPU {get_device().index(array)}" if on_device(array) else "the host"
+    return f"GPU {array.device.id}" if on_device(array) else "the host"
 
 
 def converted(array: Array, dtype: DType) -> Array:

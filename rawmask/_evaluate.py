@@ -7,7 +7,7 @@ import numpy as np
 
 from rawmask._arrays import as_arrays, beside, converted, float_dtype, is_literal, namespace
 from rawmask._backends import Backend, Outcome, choose_backend
-from rawmask._device import Array, get_device, on_device
+from rawmask._device import Array, on_device
 from rawmask._dtypes import FLOAT32, FLOAT64, INTEGERS, DType, is_float, native
 from rawmask._errors import BackendError, ShapeError
 from rawmask._grad_out import check_grad_out
@@ -122,7 +122,7 @@ def _is_loadable(array: Array, or_integers: bool = False) -> bool:
         return False
     if type(array) is np.ndarray:
         return True
-    offsets = (get_device().address(array), *array.strides)
+    offsets = (array.data.ptr, *array.strides)
     return all(offset % dtype.itemsize == 0 for offset in offsets)
 
 

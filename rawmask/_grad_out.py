@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from rawmask._arrays import float_dtype
-from rawmask._device import Array, get_device, on_device
+from rawmask._device import Array, on_device
 from rawmask._dtypes import INTEGERS, native
 from rawmask._errors import ShapeError
 
@@ -45,7 +45,7 @@ def _footprint(array: Array) -> np.ndarray:
         return np.empty(0)
     interface = {
         "version": 3,
-        "data": (get_device().address(array), True),
+        "data": (array.data.ptr, True),
         "shape": array.shape,
         "strides": array.strides,
         "typestr": f"|V{array.dtype.itemsize}",

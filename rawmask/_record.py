@@ -44,6 +44,11 @@ OPERAND = _record(
     ("strides", "i8", (MAX_AXES,)),  # in bytes
 )
 
+INPUTS = (
+    "input", "target", "mask", "sample_weight", "class_weight", "pos_weight", "denominator",
+    "upstream",
+)  # fmt: skip
+
 CALL = _record(
     ("input", OPERAND),
     ("target", OPERAND),

@@ -8,16 +8,15 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 import rawmask as rm
-from rawmask._backends.gpu.cupy_device import CupyDevice
+from rawmask._device import get_device
 from tests.emulator import H100, emulated_gpu
-from tests.emulator.arrays import DeviceArray
 
 FIELDS = ("value", "total", "weight", "count", "invalid", "grad")
 
 
 def _has_gpu():
     try:
-        CupyDevice()
+        get_device()
     except rm.BackendError:
         return False
     return True
@@ -32,26 +31,25 @@ class Backend:
         self.name, self.emulator = name, emulator
         self.on_host = name == "cpu"
 
+    @property
+    def cupy(self):
+        return self.emulator.cupy if self.emulator else get_device().xp
+
     def array(self, host):
         """`host` where this backend needs it, with its strides and alignment."""
         if self.on_host or not isinstance(host, np.ndarray):
             return host
         if not host.size or not host.dtype.isnative:
             host = host.astype(host.dtype.newbyteorder("="))
-            return self.emulator.array(host) if self.emulator else CupyDevice().upload(host)
+            return self.cupy.asarray(host)
         low, high = byte_bounds(host)
         owner = host if host.base is None else host.base
         shift = (low - owner.ctypes.data) % 16 if isinstance(owner, np.ndarray) else 0
         layout = shift + host.ctypes.data - low, host.strides
         raw = np.zeros(shift + high - low, np.uint8)
         np.ndarray(host.shape, host.dtype, raw, *layout)[...] = host
-        if self.emulator:
-            memory = self.emulator.array(raw)
-            view = np.ndarray(host.shape, host.dtype, memory.host, *layout)
-            return DeviceArray(view, memory.allocation)
-        import cupy
-
-        return cupy.ndarray(host.shape, host.dtype, cupy.asarray(raw).data + layout[0], layout[1])
+        memory = self.cupy.asarray(raw)
+        return self.cupy.ndarray(host.shape, host.dtype, memory.data + layout[0], layout[1])
 
     def numpy(self, array):
         if self.on_host or array is None:

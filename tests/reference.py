@@ -1,6 +1,7 @@
 """The right answers: delete the masked positions, then use the textbook formula in float64.
 
-This shares no code with rawmask.
+This shares no code with rawmask. A formula returns its losses, and then the terms whose sum is the
+gradient. Where terms cancel, rounding errors follow their sizes and not the sum's.
 """
 
 from types import SimpleNamespace
@@ -23,17 +24,16 @@ def _softmax_minus(log_p, one_hot):
 def cross_entropy(x, y, class_weight, label_smoothing=0.0, z_loss=0.0):
     log_p, one_hot, w = log_softmax(x), y[:, None] == np.arange(x.shape[1]), class_weight[y]
     loss = -(1 - label_smoothing) * w * log_p[one_hot]
-    grad = (1 - label_smoothing) * w[:, None] * _softmax_minus(log_p, one_hot)
+    terms = [(1 - label_smoothing) * w[:, None] * _softmax_minus(log_p, one_hot)]
     if label_smoothing:
         uniform = np.broadcast_to(label_smoothing * class_weight / x.shape[1], x.shape)
-        loss, grad = (
-            a + b for a, b in zip((loss, grad), soft_cross_entropy(x, uniform), strict=True)
-        )
+        soft_loss, *soft_terms = soft_cross_entropy(x, uniform)
+        loss, terms = loss + soft_loss, terms + soft_terms
     if z_loss:
         log_sum_exp = x.max(axis=1) - log_p.max(axis=1)
         loss = loss + w * z_loss * log_sum_exp**2
-        grad = grad + (2 * w * z_loss * log_sum_exp)[:, None] * np.exp(log_p)
-    return loss, grad
+        terms.append((2 * w * z_loss * log_sum_exp)[:, None] * np.exp(log_p))
+    return loss, *terms
 
 
 def focal_loss(x, y, class_weight, gamma=2.0):
@@ -48,14 +48,13 @@ def focal_loss(x, y, class_weight, gamma=2.0):
 def soft_cross_entropy(x, t):
     log_p, mass = log_softmax(x), t.sum(axis=1, keepdims=True)
     loss = -np.where(t == 0, 0, t * log_p).sum(axis=1)
-    return loss, np.where(
-        log_p > -0.5, mass * np.expm1(log_p) + (mass - t), mass * np.exp(log_p) - t
-    )
+    is_likely = log_p > -0.5
+    return loss, mass * _softmax_minus(log_p, is_likely), np.where(is_likely, mass - t, -t)
 
 
 def kl_divergence(x, t):
-    loss, grad = soft_cross_entropy(x, t)
-    return loss + np.where(t == 0, 0, t * np.log(t)).sum(axis=1), grad
+    loss, *terms = soft_cross_entropy(x, t)
+    return loss + np.where(t == 0, 0, t * np.log(t)).sum(axis=1), *terms
 
 
 def mse_loss(x, y):
@@ -83,16 +82,17 @@ def _sigmoid(x):
 
 def binary_cross_entropy_with_logits(x, y, pos_weight=1.0):
     loss = pos_weight * y * np.logaddexp(0, -x) + (1 - y) * np.logaddexp(0, x)
-    return loss, (1 - y) * _sigmoid(x) - pos_weight * y * _sigmoid(-x)
+    return loss, (1 - y) * _sigmoid(x), -pos_weight * y * _sigmoid(-x)
 
 
 def sigmoid_focal_loss(x, y, alpha=0.25, gamma=2.0):
-    entropy, d_entropy = binary_cross_entropy_with_logits(x, y)
+    entropy, *d_entropy = binary_cross_entropy_with_logits(x, y)
     miss = y * _sigmoid(-x) + (1 - y) * _sigmoid(x)
     d_miss = (1 - 2 * y) * _sigmoid(x) * _sigmoid(-x)
     balance = 1 if alpha is None else alpha * y + (1 - alpha) * (1 - y)
     d_factor = np.where(miss > 0, gamma * miss ** (gamma - 1) * d_miss, 0)
-    return balance * miss**gamma * entropy, balance * (miss**gamma * d_entropy + d_factor * entropy)
+    factor = balance * miss**gamma
+    return factor * entropy, *(factor * term for term in d_entropy), balance * d_factor * entropy
 
 
 def masked_mean(x, y):
@@ -146,7 +146,7 @@ def compute(name, input, target=None, *, upstream=1.0, **options):
         options["pos_weight"] = np.broadcast_to(options["pos_weight"], positions)[kept].astype(
             np.float64
         )
-    losses, slopes = globals()[name](x[kept], y, **options)
+    losses, *terms = globals()[name](x[kept], y, **options)
 
     weight = divisors.sum()
     if reduction == "sequence_mean":
@@ -165,22 +165,25 @@ def compute(name, input, target=None, *, upstream=1.0, **options):
         value = total / divisor if divisor else empty if np.isfinite(total) else total
 
     gains = weights * scale * grad_scale * np.broadcast_to(upstream, positions)[kept]
-    grad = np.zeros(x.shape)
-    grad[kept] = slopes * (gains if axis is None else gains[:, None])
-    grad = grad if axis is None else np.moveaxis(grad, -1, axis)
+    gains = gains if axis is None else gains[:, None]
+    grad, grad_size = np.zeros(x.shape), np.zeros(x.shape)
+    grad[kept], grad_size[kept] = sum(terms) * gains, sum(map(abs, terms)) * abs(gains)
+    if axis is not None:
+        grad, grad_size = np.moveaxis(grad, -1, axis), np.moveaxis(grad_size, -1, axis)
     return SimpleNamespace(
         value=np.asarray(value),
         total=total,
         weight=weight,
         count=kept.sum(),
         grad=grad,
+        grad_size=grad_size,
         kept=kept,
         axis=axis,
     )
 
 
 def assert_agrees(actual, expected, dtype):
-    """Values to 1e-5 relative; gradients to 1e-5 of the row's largest, plus their rounding."""
+    """Values to 1e-5 relative; each gradient element to 1e-5 of its own terms, plus rounding."""
     dtype = np.dtype(dtype).newbyteorder("=")
     is_double = dtype == np.float64
     tolerance = 1e-11 if is_double else 1e-5
@@ -195,13 +198,9 @@ def assert_agrees(actual, expected, dtype):
     assert actual.grad.shape == expected.grad.shape
     assert actual.grad.dtype.newbyteorder("=") == dtype
     grad, size, info = actual.grad.astype(np.float64), abs(expected.grad), ml_dtypes.finfo(dtype)
-    row_axis = -1 if expected.axis is None else expected.axis
-    largest = (
-        np.nan_to_num(size).max(axis=row_axis, keepdims=True, initial=0) if size.ndim else size
-    )
     rounding = size * float(info.eps) / 2 + max(float(info.smallest_subnormal), 1e-37)
     np.testing.assert_array_equal(np.isnan(grad), np.isnan(expected.grad))
-    excess = np.nan_to_num(abs(grad - expected.grad) - tolerance * largest - rounding)
+    excess = np.nan_to_num(abs(grad - expected.grad) - tolerance * expected.grad_size - rounding)
     assert (excess <= 0).all(), f"gradient is off at {np.argwhere(excess > 0)[:5].tolist()}"
     by_position = grad if expected.axis is None else np.moveaxis(grad, expected.axis, -1)
     assert not by_position[~expected.kept].any()

@@ -10,7 +10,6 @@ import pytest
 import rawmask as rm
 from tests import backends
 from tests.emulator import emulated_gpu
-from tests.emulator.cupy_stand_in import cupy_stand_in
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,9 +28,7 @@ def test_snippets(page, monkeypatch, capsys):
     with contextlib.ExitStack() as stack:
         if any("import cupy" in snippet for snippet in snippets) and not backends.REAL:
             pytest.importorskip("numba_cuda")
-            monkeypatch.setitem(
-                sys.modules, "cupy", cupy_stand_in(stack.enter_context(emulated_gpu()))
-            )
+            monkeypatch.setitem(sys.modules, "cupy", stack.enter_context(emulated_gpu()).cupy)
         names = {"__name__": "__main__"}
         for snippet in snippets:
             exec(compile(snippet, page.name, "exec"), names)

@@ -154,9 +154,10 @@ def test_arrays_never_move_unasked(gpu):
         rm.mse_loss(X, X, backend=gpu.name)
 
 
-def test_arrays_on_two_gpus(emulated, monkeypatch):
-    x, y = emulated.array(X), emulated.array(X)
-    monkeypatch.setattr(emulated.emulator, "index", lambda array: int(array is y))
+def test_arrays_on_two_gpus(emulated):
+    x = emulated.array(X)
+    with emulated.cupy.cuda.Device(1):
+        y = emulated.array(X)
     with pytest.raises(rm.BackendError, match="input is on GPU 0 but target is on GPU 1"):
         rm.mse_loss(x, y)
 

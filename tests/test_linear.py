@@ -29,7 +29,7 @@ def sample(rng, dtype=np.float32):
 
 
 def fused(backend, matrices, labels, upstream=None, **options):
-    tape = rm.Tape()
+    tape, waits = rm.Tape(), backend.emulator and backend.emulator.host_reads
     variables = x, w, b = [tape.watch(backend.array(matrix)) for matrix in matrices]
     loss = backend.call("linear_cross_entropy", x, w, labels, linear_bias=b, **options)
     gradients, again = (
@@ -39,7 +39,7 @@ def fused(backend, matrices, labels, upstream=None, **options):
     for first, second, matrix in zip(gradients, again, matrices, strict=True):
         np.testing.assert_array_equal(first.astype(float), second.astype(float))
         assert first.dtype == matrix.dtype
-    assert not backend.emulator or backend.emulator.host_reads == 0
+    assert not backend.emulator or backend.emulator.host_reads == waits
     return backend.fields(loss), gradients
 
 
@@ -117,7 +117,6 @@ def test_more_kept_rows_than_max_kept(backend, rng):
     with pytest.raises(rm.DataError, match=f"max_kept is {bound}|2 position"):
         float(backend.call("linear_cross_entropy", *matrices[:2], labels, max_kept=bound))
     if not backend.on_host:
-        backend.emulator and setattr(backend.emulator, "host_reads", 0)
         result, (d_input, d_weight, d_bias) = fused(backend, matrices, labels, max_kept=bound)
         assert result.invalid == 2 and np.isnan(result.value)
         assert np.isnan(d_weight).all() and np.isnan(d_bias).all()

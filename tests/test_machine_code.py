@@ -9,7 +9,7 @@ from rawmask import _formulas as formulas
 from rawmask._backends import load_backend
 from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel
-from rawmask._device import Grid, Program
+from rawmask._device import Grid, Program, get_device
 from rawmask._dtypes import FLOAT32, FLOAT64, bfloat16
 from rawmask._record import CALL, OPERAND, PARTIAL, SUMMARY
 from tests import backends
@@ -113,5 +113,5 @@ def test_the_cpp_records_match_pythons():
     with backends.opened("cupy@emulator") as backend:
         gpu = backend.emulator
         out = gpu.xp.empty(len(fields), "u8")
-        gpu.launch(Program("offsets", "cuda", code), Grid(1, 1), [out], [], [out])
+        get_device().launch(Program("offsets", "cuda", code), Grid(1, 1), (out,))
         assert gpu.numpy(out).tolist() == [records[s].fields[field][1] for s, field in fields]

@@ -1,12 +1,9 @@
 """Graph capture, and two streams at once. Under the emulator this is only a rehearsal."""
 
-import importlib
-
 import numpy as np
 import pytest
 
 import rawmask as rm
-from tests.emulator.cupy_stand_in import cupy_stand_in
 from tests.reference import compute
 from tests.table import CROSS_ENTROPY, MSE
 
@@ -19,7 +16,7 @@ pytestmark = pytest.mark.parametrize(
 
 @pytest.fixture
 def cupy(gpu):
-    return cupy_stand_in(gpu.emulator) if gpu.emulator else importlib.import_module("cupy")
+    return gpu.cupy
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def run(rung: str, code: Program, logits: Array, labels: Array) -> tuple[Array, 
     outputs = device.xp.empty(rows, np.float32), device.xp.empty(logits.shape, np.float32)
     arguments = [logits, labels, *outputs, np.int32(rows), np.int32(classes), np.float32(1)]
     grid = Grid(rows * RUNGS[rung][0] // THREADS, THREADS)
-    device.launch(code, grid, arguments, [logits, labels], outputs)
+    device.launch(code, grid, tuple(arguments))
     return outputs
 
 

@@ -10,10 +10,12 @@ It shows that a kernel is right and how many bytes it moves, not that it is fast
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest import mock
 
-from rawmask._device import Properties, replaced_device
-from tests.emulator.arrays import HostAccess
+from rawmask import _device
+from rawmask._device import CupyDevice, Properties
 from tests.emulator.device import H100, T4, EmulatedGpu
+from tests.emulator.driver import Driver, HostAccess
 from tests.emulator.executable import KernelFault
 from tests.emulator.translate import UnknownPtx
 
@@ -21,8 +23,19 @@ __all__ = ["H100", "T4", "EmulatedGpu", "HostAccess", "KernelFault", "UnknownPtx
 
 
 @contextmanager
-def emulated_gpu(properties: Properties = H100, seed: int = 0) -> Iterator[EmulatedGpu]:
-    """Replace rawmask's device object. `seed` decides the order of blocks and threads."""
-    gpu = EmulatedGpu(properties, seed)
-    with replaced_device(gpu):
+def emulated_gpu(
+    properties: Properties = H100, seed: int = 0, per_thread_default_stream: bool = False
+) -> Iterator[EmulatedGpu]:
+    """Put a stand-in for CuPy, with two GPUs, under rawmask's device object.
+
+    `seed` decides the order of blocks and threads, and the errors of approximate instructions.
+    """
+    driver = Driver(2, per_thread_default_stream)
+    gpu = EmulatedGpu(driver, properties, seed)
+    with (
+        mock.patch.object(Driver, "active", driver, create=True),
+        mock.patch.object(_device, "_device", CupyDevice(gpu.xp)),
+        mock.patch.object(_device, "link_cubin", lambda ptx, _: ptx.encode()),  # PTX is what runs
+    ):
         yield gpu
+        gpu.synchronize()

@@ -1,15 +1,18 @@
 """Device arrays and their namespace: NumPy, less all that would make a real GPU's host wait.
 
-This tests rawmask's calls, not CuPy. Only what CuPy does without the host is listed here.
+This tests rawmask's calls, not CuPy. Only what CuPy does without the host is listed here. An
+operation runs twice: at once for its result's shape, and for its values when its stream gets to it.
 """
 
 import functools
+import math
 from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 
-from tests.emulator.memory import Allocation
+from tests.emulator.driver import Device, Driver, HostAccess, Stream
+from tests.emulator.memory import MemoryPointer, UnownedMemory, alloc
 
 _VIEWS = ("reshape", "transpose", "swapaxes", "view", "ravel", "squeeze")
 _METHODS = ("astype", "copy", "sum", "mean", "max", "min", "clip", "any", "all", "argmax")
@@ -22,10 +25,7 @@ _UFUNCS = (
     *("exp", "log", "tanh", "sqrt", "isfinite"),
 )
 _NO_BFLOAT16 = ("where", "at")  # CuPy has no loop for it in these
-
-
-class HostAccess(AssertionError):
-    """Something that would involve the host, or that CuPy would refuse."""
+_CUPY_DTYPES = {np.dtype(code) for code in [*"?bBhHiIlLqQefdFD", ml_dtypes.bfloat16]}
 
 
 def _refuse(what):
@@ -36,15 +36,47 @@ def _refuse(what):
 
 
 class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
-    def __init__(self, host, allocation, base=None):
-        self.host, self.allocation, self.base = host, allocation, base
+    """`host` is the memory itself, which only queued work may touch."""
+
+    base = None
+
+    def __init__(self, shape, dtype=float, memptr=None, strides=None):
+        shape, dtype = np.broadcast_shapes(shape), np.dtype(dtype)
+        if dtype not in _CUPY_DTYPES:
+            raise HostAccess(f"CuPy has no dtype {dtype}")
+        memptr = memptr or alloc(math.prod(shape) * dtype.itemsize)
+        self.memory, self.allocation = memptr.mem, memptr.mem.allocation
+        offset = memptr.ptr - self.allocation.address if math.prod(shape) else 0
+        self.host = np.ndarray(shape, dtype, self.allocation.bytes, offset, strides)
+
+    @property
+    def data(self):
+        pointer = MemoryPointer(self.memory, self.host.ctypes.data - self.memory.ptr)
+        pointer.ptr *= self.size > 0  # as in CuPy
+        return pointer
+
+    @property
+    def device(self):
+        return Device(self.allocation.device)
+
+    def __dlpack__(self, *, stream):
+        """Only what it does to the streams: the consumer's waits for the current one."""
+        current = Driver.active.streams[Driver.active.device]
+        Stream.from_handle(stream).wait_event(current.record())
+
+    def get(self):
+        """As in CuPy, this waits only for the current stream of the current device."""
+        Driver.active.note_wait()
+        Driver.active.queue.run_until(Driver.active.queue.submitted)
+        check_written(self.allocation, self.host)
+        return self.host.copy()
 
     shape, dtype, ndim, size, strides, nbytes, itemsize, flags = (
         property(lambda self, name=name: getattr(self.host, name))
         for name in ("shape", "dtype", "ndim", "size", "strides", "nbytes", "itemsize", "flags")
     )
     __array__ = __float__ = __int__ = __index__ = __bool__ = _refuse("reading a device array")
-    item = tolist = get = nonzero = __iter__ = _refuse("reading a device array")
+    item = tolist = nonzero = __iter__ = _refuse("reading a device array")
 
     def __len__(self):
         return len(self.host)
@@ -53,7 +85,7 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
 
     def __reduce__(self):
-        return upload, (np.array(self.host),)
+        return upload, (self.get(),)
 
     def __getattr__(self, name):
         if name == "T":
@@ -69,10 +101,15 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         return _call(np.ndarray.__getitem__, self, index)
 
     def __setitem__(self, index, value):
-        index = _unwrap(_checked_index(index), [])
-        self.host[index] = _unwrap(value, [], must_be_written=True)
-        if not self.allocation.initialised:
-            self.allocation.shadow_of(self.host)["written_at"][(*index, slice(None))] = 1
+        operands = []
+        index, value = _unwrap((_checked_index(index), value), operands)
+        host, allocation = self.host, self.allocation
+
+        def assign():
+            host[index] = value
+            mark_written(allocation, host, index)
+
+        submit(assign, reads=operands, writes=[self])
 
     def __array_ufunc__(self, ufunc, method, *inputs, out=None, **options):
         if method == "at":
@@ -87,25 +124,52 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         out[0][...] = result
         return out[0]
 
-    def check_written(self):
-        allocation = self.allocation
-        if not allocation.initialised and not allocation.shadow_of(self.host)["written_at"].all():
+
+def check_written(allocation, host, index=(...,)):
+    if not allocation.initialised:
+        if not allocation.shadow_of(host)["written_at"][(*index, slice(None))].all():
             raise HostAccess("read of unwritten device memory")
 
 
-def empty(shape, dtype=float, initialised=False):
-    shape, dtype = np.broadcast_shapes(shape), np.dtype(dtype)
-    allocation = Allocation(int(np.prod(shape)) * dtype.itemsize, initialised)
-    return DeviceArray(allocation.bytes.view(dtype).reshape(shape), allocation)
+def mark_written(allocation, host, index=(...,)):
+    if not allocation.initialised:
+        allocation.shadow_of(host)["written_at"][(*index, slice(None))] = 1
+
+
+def submit(action, reads=(), writes=()):
+    """Queue `action`, which must hold no DeviceArray, or that would never be freed."""
+    device, used = Driver.active.device, [x.allocation for x in (*reads, *writes)]
+    sources = [(x.allocation, x.host) for x in reads]
+
+    def run():
+        for allocation in used:
+            allocation.check_usable(device)
+        for source in sources:
+            check_written(*source)
+        with np.errstate(all="ignore"):  # a GPU gives no warnings
+            action()
+
+    Driver.active.queue.submit(run)
+
+
+def _computed(shape, dtype, compute, reads=(), gathered=()):
+    """A new array, which gets the values of `compute()` when the stream gets there."""
+    result = DeviceArray(shape, dtype)
+    host, allocation = result.host, result.allocation
+
+    def fill():
+        host[...] = compute()
+        allocation.initialised = True
+
+    submit(fill, reads, writes=[result, *gathered])
+    return result
 
 
 def upload(host):
-    host = np.asarray(host)
-    array = empty(
-        host.shape, host.dtype if host.dtype.isnative else host.dtype.newbyteorder(), True
-    )
-    array.host[...] = host
-    return array
+    Driver.active.queue.refuse_capture("a copy from the host")
+    host = np.array(host)
+    dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder()
+    return _computed(host.shape, dtype, lambda: host)
 
 
 def _checked_index(index):
@@ -118,15 +182,13 @@ def _checked_index(index):
     return index
 
 
-def _unwrap(value, found, must_be_written=False):
+def _unwrap(value, found):
     if isinstance(value, np.ndarray):
         raise HostAccess("a host array cannot be an operand on the GPU")
     if isinstance(value, list | tuple):
-        return type(value)(_unwrap(part, found, must_be_written) for part in value)
+        return type(value)(_unwrap(part, found) for part in value)
     if not isinstance(value, DeviceArray):
         return value
-    if must_be_written:
-        value.check_written()
     found.append(value)
     return value.host
 
@@ -138,30 +200,35 @@ def _call(function, *arguments, **options):
     options = {name: _unwrap(value, operands) for name, value in options.items()}
     if function.__name__ in _NO_BFLOAT16 and any(x.dtype == ml_dtypes.bfloat16 for x in operands):
         raise HostAccess(f"CuPy's {function.__name__} does not take bfloat16")
-    with np.errstate(all="ignore"):  # a GPU gives no warnings
-        result = function(*arguments, **options)
-    if result is None:
-        return None
-    result = np.asarray(result)
+    compute = functools.partial(function, *arguments, **options)
+    if function.__name__ == "at":
+        return submit(compute, operands)
+    with np.errstate(all="ignore"):
+        result = np.asarray(compute())
     for operand in operands:
         if result is operand.host:
             return operand
         if operand.allocation.holds(result):
-            base = operand if operand.base is None else operand.base
-            return DeviceArray(result, operand.allocation, base)
+            pointer = MemoryPointer(operand.memory, result.ctypes.data - operand.memory.ptr)
+            view = DeviceArray(result.shape, result.dtype, pointer, result.strides)
+            view.host, view.base = result, operand if operand.base is None else operand.base
+            return view
     if function.__name__ == "__getitem__":  # a gather reads only the elements that it picks
-        shadow = operands[0].allocation.shadow_of(operands[0].host)["written_at"]
-        if (
-            not operands[0].allocation.initialised
-            and not shadow[(*arguments[1], slice(None))].all()
-        ):
-            raise HostAccess("read of unwritten device memory")
-        operands = operands[1:]
-    for operand in operands:
-        operand.check_written()
+        allocation = operands[0].allocation
+
+        def gather():
+            check_written(allocation, *arguments)
+            return compute()
+
+        return _computed(result.shape, result.dtype, gather, operands[1:], operands[:1])
+    dtype = result.dtype
     if function.__name__ == "__call__" and function.__self__ is np.matmul:
-        result = _as_cublas_rounds(result, operands)
-    return upload(result)
+        Driver.active.queue.refuse_capture("a cuBLAS call")
+        if all(x.dtype == ml_dtypes.bfloat16 for x in operands):  # NumPy would give float32
+            dtype = operands[0].dtype
+    if function.__name__ in ("stack", "concatenate") and len(operands) > 8:
+        Driver.active.queue.refuse_capture("the upload of a table of more than 8 arrays")
+    return _computed(result.shape, dtype, compute, operands)
 
 
 def _check_arrays_only(name, arguments):
@@ -171,20 +238,21 @@ def _check_arrays_only(name, arguments):
         raise HostAccess(f"CuPy's {name} needs device arrays")
 
 
-def _as_cublas_rounds(product, operands):
-    """NumPy returns a product of bfloat16 matrices in float32; CuPy in bfloat16."""
-    is_bfloat16 = all(x.dtype == ml_dtypes.bfloat16 for x in operands)
-    return product.astype(ml_dtypes.bfloat16) if is_bfloat16 else product
-
-
 def _asarray(value, dtype=None):
+    if interface := getattr(value, "__cuda_array_interface__", None):
+        if interface.get("stream") is not None:
+            raise HostAccess("importing an array that names its stream would make the host wait")
+        pointer = MemoryPointer(UnownedMemory(interface["data"][0], 0, value), 0)
+        return DeviceArray(interface["shape"], interface["typestr"], pointer, interface["strides"])
     if not isinstance(value, DeviceArray):
         raise HostAccess(f"asarray would copy a {type(value).__name__} to the GPU")
     return value if dtype is None else value.astype(dtype, copy=False)
 
 
 xp = SimpleNamespace(
-    empty=empty,
+    ndarray=DeviceArray,
+    empty=DeviceArray,
+    array=upload,
     asarray=_asarray,
     **{name: getattr(np, name) for name in _UFUNCS},  # they come back through __array_ufunc__
     **{name: functools.partial(_call, getattr(np, name)) for name in _FUNCTIONS},

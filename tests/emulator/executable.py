@@ -16,13 +16,20 @@ class KernelFault(AssertionError):
     """A kernel, or its launch, did what is undefined on a real GPU."""
 
 
+ACCESS = np.dtype([("address", "u8"), ("size", "u4"), ("is_write", "u2"), ("evict_first", "u2")])
+_TRACE_ROOM = 4096
+
+
 class _Launch(ctypes.Structure):
     _fields_ = (
         ("kernel", ctypes.c_void_p),
         ("parameters", ctypes.c_void_p),
         ("regions", ctypes.POINTER(Region)),
+        ("trace", ctypes.c_void_p),
         *[(name, ctypes.c_int) for name in ("parameter_bytes", "region_count", "shared_bytes")],
-        *[(name, ctypes.c_uint32) for name in ("blocks", "threads", "first_block", "seed")],
+        ("trace_room", ctypes.c_int),
+        *[(name, ctypes.c_uint32) for name in ("blocks", "threads", "first_block")],
+        *[(name, ctypes.c_uint32) for name in ("seed", "error_seed", "trace_length")],
         ("fault_site", ctypes.c_int),
         ("fault", ctypes.c_char * 256),
     )
@@ -35,29 +42,36 @@ class Executable:
         self.library = toolchain.load_kernel(self.translation.code)
 
     def run(
-        self, grid: Grid, arguments, regions: list[Region], first_block: int, seed: int
-    ) -> None:
-        if grid.blocks < 1 or not 1 <= grid.threads <= self.translation.kernel.max_threads:
-            raise KernelFault(f"the kernel cannot be launched as {grid}")
-        parameters = self._pack(arguments)
+        self,
+        grid: Grid,
+        parameters,
+        regions: list[Region],
+        first_block: int,
+        seeds: tuple[int, int],
+    ) -> np.ndarray:
+        """`seeds` are for the threads' order and the errors. Returns thread 0's global accesses."""
+        trace = np.empty(_TRACE_ROOM, ACCESS)
         launch = _Launch(
             ctypes.addressof(ctypes.c_char.in_dll(self.library, "kernel")),
             parameters.ctypes.data,
             (Region * len(regions))(*regions),
+            trace.ctypes.data,
             parameters.size,
             len(regions),
             self.translation.static_shared + grid.shared_bytes,
+            len(trace),
             grid.blocks,
             grid.threads,
             first_block,
-            seed,
+            *seeds,
         )
         if toolchain.runtime().run_launch(ctypes.byref(launch)):
             raise KernelFault(
                 f"{launch.fault.decode()}, at {self.translation.sites[launch.fault_site]}"
             )
+        return trace[: launch.trace_length].copy()
 
-    def _pack(self, arguments) -> np.ndarray:
+    def pack(self, arguments) -> np.ndarray:
         """CuPy checks neither the number nor the types of a kernel's arguments, so this does."""
         parameters = self.translation.kernel.parameters
         if len(arguments) != len(parameters):
@@ -65,7 +79,7 @@ class Executable:
         packed = b""
         for index, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
             if argument is None or isinstance(argument, DeviceArray):
-                argument = np.uint64(0 if argument is None else argument.host.ctypes.data)
+                argument = np.uint64(0 if argument is None else argument.data.ptr)
             value = np.asarray(argument)  # as in CuPy, an int is int64 and a float is float64
             kinds = (
                 "V" if parameter.length else {"f": "f", "b": "fiub"}.get(parameter.type[0], "iub")

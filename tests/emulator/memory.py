@@ -3,9 +3,13 @@
 import ctypes
 import functools
 import mmap
+import weakref
+from contextlib import contextmanager
+from typing import ClassVar
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
+
+from tests.emulator.driver import Driver, HostAccess
 
 SHADOW = np.dtype(
     [
@@ -38,10 +42,29 @@ def sparse_zeros(size: int) -> np.ndarray:
 
 
 class Allocation:
-    def __init__(self, size: int, initialised: bool) -> None:
-        self.bytes = sparse_zeros(size)
-        self.address = self.bytes.ctypes.data
-        self.initialised = initialised
+    """Queued work refers to this. Arrays refer to it through a `Memory`, which frees it."""
+
+    by_address: ClassVar = weakref.WeakValueDictionary()
+
+    def __init__(self, bytes: np.ndarray, initialised: bool = False) -> None:
+        self.bytes, self.address, self.device = bytes, bytes.ctypes.data, Driver.active.device
+        self.initialised, self.is_freed = initialised, False
+        if bytes.size:
+            self.by_address[self.address] = self
+
+    @classmethod
+    def at(cls, address: int) -> "Allocation | None":
+        everything = list(cls.by_address.values())
+        return next((x for x in everything if 0 <= address - x.address < x.bytes.size), None)
+
+    def free(self) -> None:
+        self.is_freed = True
+
+    def check_usable(self, device: int) -> None:
+        if self.is_freed:
+            raise HostAccess("queued work uses memory that was freed, and may have been reused")
+        if self.device != device:
+            raise HostAccess(f"GPU {device} is current, but the memory is on GPU {self.device}")
 
     @functools.cached_property
     def shadow(self) -> np.ndarray:
@@ -58,7 +81,57 @@ class Allocation:
         strides = [stride * SHADOW.itemsize for stride in (*view.strides, 1)]
         return np.ndarray((*view.shape, view.itemsize), SHADOW, self.shadow, offset, strides)
 
-    def region(self, view: np.ndarray, writable: bool) -> Region:
-        begin, end = byte_bounds(view) if view.size else (self.address, self.address)
-        shadow = self.shadow.ctypes.data + (begin - self.address) * SHADOW.itemsize
-        return Region(begin, end, shadow, writable, self.initialised)
+    def region(self, writable: bool) -> Region:
+        end = self.address + self.bytes.size
+        return Region(self.address, end, self.shadow.ctypes.data, writable, self.initialised)
+
+
+class Memory:
+    def __init__(self, size: int) -> None:
+        self.allocation, self.queue = Allocation(sparse_zeros(size)), Driver.active.queue
+        self.ptr = self.allocation.address
+
+    def __del__(self) -> None:
+        self.queue.release(self.allocation)
+
+
+class UnownedMemory:
+    def __init__(self, ptr: int, size: int, owner: object, device_id: int = -1) -> None:
+        self.allocation = Allocation.at(ptr) if ptr else Allocation(sparse_zeros(0))
+        self.ptr, self.owner = ptr or self.allocation.address, owner
+
+
+class MemoryPointer:
+    def __init__(self, mem: Memory | UnownedMemory, offset: int) -> None:
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+    def __add__(self, offset: int) -> "MemoryPointer":
+        return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
+
+
+class MemoryPool:
+    """What a pool of one's own hands out stays valid for as long as the pool lives."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Memory] = []
+
+    def malloc(self, size: int) -> MemoryPointer:
+        self.blocks.append(Memory(size))
+        return MemoryPointer(self.blocks[-1], 0)
+
+    def total_bytes(self) -> int:
+        return sum(block.allocation.bytes.size for block in self.blocks)
+
+
+def alloc(size: int) -> MemoryPointer:
+    allocator = Driver.active.allocator
+    return allocator(size) if allocator else MemoryPointer(Memory(size), 0)
+
+
+@contextmanager
+def using_allocator(allocator):
+    previous, Driver.active.allocator = Driver.active.allocator, allocator
+    try:
+        yield
+    finally:
+        Driver.active.allocator = previous

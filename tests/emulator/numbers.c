@@ -6,6 +6,37 @@
 
 float flush(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 
+uint64_t error_seed;
+
+uint64_t scrambled(uint64_t x) {
+  x = (x ^ x >> 31) * 0x9E3779B97F4A7C15ull;
+  x = (x ^ x >> 29) * 0xBF58476D1CE4E5B9ull;
+  return x ^ x >> 32;
+}
+
+// `exact` with an error within the bounds. As on hardware, the same argument gives the same error,
+// and results such as exp2(0) and log2(1) have none.
+float approximate(double exact, double relative, double absolute) {
+  if (!isfinite((float)exact) || exact == 0 || fabs(exact) == 1) return exact;
+  // The relative bounds are in units in the last place, so they hold for the binade's start.
+  const double bound = fmax(ldexp(relative, ilogb(exact)), fabs(exact) < 1 ? absolute : 0);
+  const uint64_t noise = scrambled(((Register){.f64 = exact}).u64 ^ error_seed);
+  const float result = exact + bound * ldexp((int64_t)noise, -63);
+  return fabs(result - exact) <= bound ? result : (float)exact;
+}
+
+double upper_half(double x) {
+  return ((Register){.u64 = ((Register){.f64 = x}).u64 >> 32 << 32}).f64;
+}
+
+// A float32 that rounds to 16 bits as `x` itself would.
+float round_to_odd(double x) {
+  Register near = {.f32 = x};
+  if (near.f32 != x && isfinite(near.f32) && near.u32 % 2 == 0)
+    near.u32 += fabs(x) > fabs(near.f32) ? 1 : -1;
+  return near.f32;
+}
+
 float from_bf16(uint16_t bits) { return ((Register){.u32 = (uint32_t)bits << 16}).f32; }
 
 uint16_t to_bf16(float x) {

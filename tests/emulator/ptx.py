@@ -1,6 +1,7 @@
 """Splits PTX text into functions, variables, labels and instructions."""
 
 import re
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class Function:
     parameters: list[Variable]
     max_threads: int
     body: list[Variable | Label | Instruction] = field(default_factory=list)
+    registers: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -77,7 +79,13 @@ _VARIABLE = re.compile(
     r"(?:\s*=\s*\{?(?P<values>[^}]*))?",
     re.DOTALL,
 )
+_TUNING = {".maxntid", ".minnctapersm", ".maxnreg", ".noreturn"}
 _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|\[[^\]]*\]|[^,\s]+")
+
+
+def require(instruction: Instruction, modifiers: Iterable[str], known: Set[str]) -> None:
+    if not known >= set(modifiers):
+        raise UnknownPtx(instruction.text)
 
 
 def bits(type: str) -> int:
@@ -105,7 +113,9 @@ def parse(text: str) -> Module:
             module.functions[function.name] = function
         elif match["label"]:
             function.body.append(Label(match["label"]))
-        elif match["directive"] and not match["directive"].startswith((".reg", ".pragma")):
+        elif (match["directive"] or "").startswith(".reg"):
+            function.registers.update(_registers(match["directive"]))
+        elif match["directive"] and not match["directive"].startswith(".pragma"):
             (function.body if depth else module.variables).append(_variable(match["directive"]))
         elif match["instruction"]:
             function.body.append(_instruction(match["instruction"], location))
@@ -119,9 +129,20 @@ def _function(header: re.Match) -> Function:
         [_variable(part) for part in split_list(header[group] or "")]
         for group in ("results", "parameters")
     )
+    if unknown := set(re.findall(r"\.\w+", header["tuning"])) - _TUNING:
+        raise UnknownPtx(f"directive {min(unknown)}")
     limit = re.search(r"\.maxntid\s+(\d+)", header["tuning"])
     max_threads = int(limit[1]) if limit else 1024
     return Function(header["name"], header["kind"] == "entry", results, parameters, max_threads)
+
+
+def _registers(declaration: str) -> list[str]:
+    """`%r<3>` stands for %r0, %r1 and %r2."""
+    names = []
+    for name in split_list(re.sub(r"\.\w+", "", declaration)):
+        stem, _, count = name.rstrip(">").partition("<")
+        names += [f"{stem}{i}" for i in range(int(count))] if count else [name]
+    return names
 
 
 def _variable(text: str) -> Variable:

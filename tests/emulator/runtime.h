@@ -27,8 +27,15 @@ typedef union {
 } Register;
 
 typedef enum { READY, AT_BARRIER, AT_WARP_BARRIER, AT_SHUFFLE, DONE } State;
-typedef enum { READ, WRITE, ATOMIC } Access;
+typedef enum { READ, WRITE, ATOMIC, COMPARE_AND_SWAP } Access;
 typedef enum { UP, DOWN, BFLY, IDX } Shuffle;
+
+// A cp.async that has been started and not waited for.
+typedef struct {
+  uint64_t to, from;
+  int size, group, site;
+} Copy;
+enum { MAX_COPIES = 128 };
 
 typedef struct {
   uint32_t index, block_size, block, grid_size;
@@ -45,6 +52,9 @@ typedef struct {
   uint32_t warp_synced_at, warp_synced_with;
   uint32_t fenced_at, barrier_before_fence;
   int did_atomic, acquired;
+
+  Copy *copies;
+  int pending_copies, committed_groups;
 } Thread;
 
 typedef struct {
@@ -55,13 +65,19 @@ typedef struct {
 } Kernel;
 
 // runtime.c
-void *access_memory(Thread *, uint64_t address, int size, Access, int site);
+void *access_memory(Thread *, uint64_t address, int size, Access, int evict_first, int site);
+void start_copy(Thread *, uint64_t to, uint64_t from, int size, int site);
+void await_copies(Thread *, int groups_left);
 void copy_local(Thread *, uint64_t to, uint64_t from, int size);
 void fence(Thread *);
 int choose_lane(Thread *, Shuffle, uint32_t lane, uint32_t limits);
 void fault(Thread *, int site, const char *format, ...) __attribute__((noreturn));
 
 // numbers.c
+extern uint64_t error_seed;
+uint64_t scrambled(uint64_t);
+float approximate(double exact, double relative, double absolute), round_to_odd(double);
+double upper_half(double);
 float flush(float);
 float from_f16(uint16_t), from_bf16(uint16_t);
 uint16_t to_f16(float), to_bf16(float);

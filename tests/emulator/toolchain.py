@@ -10,9 +10,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from rawmask._backends.gpu.cpp import NVRTC_OPTIONS
-from rawmask._backends.gpu.linker import link_cubin
-from rawmask._device import Program
+from rawmask._device import NVRTC_OPTIONS, Program
+from rawmask._linker import link_cubin
 
 HERE = Path(__file__).parent
 CACHE = HERE / "__pycache__" / "kernels"

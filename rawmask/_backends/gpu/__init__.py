@@ -44,7 +44,7 @@ class _Run:
     def attach(self, arrays: dict[str, Array], role: list[Array]) -> None:
         for name, array in arrays.items():
             if array is not None:
-                self.addresses[name] = self.device.address(array)
+                self.addresses[name] = array.data.ptr
                 role.append(array)
 
     def count(self) -> dict[str, Array]:
@@ -74,7 +74,7 @@ class _Run:
         set_fields(record, launch.fields)
         program = self.compiler(launch.kernel, self.properties.architecture)
         arguments = [np.frombuffer(record, _AS_ONE_VALUE)]
-        self.device.launch(program, launch.grid, arguments, self.reads, self.writes)
+        self.device.launch(program, launch.grid, tuple(arguments))
 
     def _aligned(self, *names: str) -> bool:
         return all(self.addresses.get(name, 0) % 16 == 0 for name in names)

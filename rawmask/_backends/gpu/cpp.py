@@ -7,8 +7,6 @@ from rawmask._backends.gpu.plan import Kernel, max_threads
 from rawmask._device import Program
 from rawmask._record import CALL
 
-NVRTC_OPTIONS = ("--std=c++17", "--generate-line-info")
-
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the folder inside the package; in a clone it lies at the root.
 SOURCES = _PACKAGE / "_cuda" if (_PACKAGE / "_cuda").is_dir() else _PACKAGE.parent / "cuda"

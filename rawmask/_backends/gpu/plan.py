@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from rawmask._backends.rounding import divide_up, round_up
-from rawmask._device import Grid, Properties
+from rawmask._device import STATIC_SHARED, Grid, Properties
 from rawmask._dtypes import DType
 from rawmask._formulas import Formula
 from rawmask._problem import Problem
@@ -12,7 +12,6 @@ from rawmask._problem import Problem
 WARP = 32
 THREADS = 256
 BLOCKS_PER_MULTIPROCESSOR = 32  # in a grid, at most: the last block adds up a sum from each
-STATIC_SHARED = 1024  # bytes set aside for the reductions
 
 COUNTED_PER_WARP = 128  # at least; and a multiple of this, which keeps vectors aligned
 MAX_SEQUENCE_PIECES = 256

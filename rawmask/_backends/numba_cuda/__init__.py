@@ -5,9 +5,8 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from rawmask._backends.gpu.cupy_device import INSTALL_ADVICE
 from rawmask._backends.gpu.plan import Kernel
-from rawmask._device import Program
+from rawmask._device import INSTALL_ADVICE, Program
 from rawmask._errors import BackendError
 
 
