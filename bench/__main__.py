@@ -12,7 +12,7 @@ from bench import report
 from bench.cases import CPU_SUITE, DTYPES, GPU_SUITE, LOSSES, MODES, Case
 from bench.measure import GpuClock, HostClock, Result, measure
 
-PEERS = ["torch", "compile", "jax", "cupy", "liger"]
+PEERS = ["torch", "compile", "jax", "cupy", "liger", "quack", "cce"]
 # NumPy asks for huge pages by itself. Without them, the peers would lose to page faults.
 FAIR_ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",
@@ -37,6 +37,10 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
         "--backend", choices=["cpu", "cupy", "numba-cuda"], nargs="+", default=["cpu"]
     )
     parser.add_argument("--peers", choices=PEERS, nargs="*", default=PEERS)
+    parser.add_argument("--graph", action="store_true", help="time the replay of CUDA graphs")
+    parser.add_argument(
+        "--sweep", action="store_true", help="--graph, with each launch setting varied"
+    )
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="folder for JSON and plot"
@@ -44,6 +48,8 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     options = parser.parse_args(arguments)
     if "cpu" in options.backend and len(options.backend) > 1:
         parser.error("the CPU and a GPU cannot share a run")
+    if (options.graph or options.sweep) and options.backend == ["cpu"]:
+        parser.error("--graph and --sweep need a GPU backend")
     if options.rounds < 2 or not all(0 < kept <= 1 for kept in options.kept):
         parser.error("--rounds must be 2 or more, and each --kept above 0 and at most 1")
 
@@ -69,7 +75,17 @@ def main(arguments: list[str]) -> None:
     results: list[Result] = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case} ", end="", file=sys.stderr, flush=True)
-        results.append(measure(case, options.backend, options.peers, options.rounds, clock))
+        results.append(
+            measure(
+                case,
+                options.backend,
+                options.peers,
+                options.rounds,
+                clock,
+                options.graph,
+                options.sweep,
+            )
+        )
         print(file=sys.stderr)
         print(report.details(results[-1]), flush=True)
         report.write_json(stem.with_suffix(".json"), results, on_gpu)

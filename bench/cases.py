@@ -93,6 +93,7 @@ CPU_SUITE = [
     Case("mse_loss", (2**25,), 0.5),
     Case("binary_cross_entropy_with_logits", (2**25,), 0.5),
     Case("mse_loss", (4, 784), 0.5),
+    Case("cross_entropy", (8, 10), mode="tape"),
     *(replace(_LINEAR, kept=kept) for kept in (1.0, 0.5, 0.15)),
 ]
 GPU_SUITE = [
@@ -101,11 +102,12 @@ GPU_SUITE = [
         for classes in (50_257, 128_256)
         for kept in (1.0, 0.5, 0.15)
     ),
+    Case("cross_entropy", (4096, 262_144), dtype="bfloat16"),
     Case("cross_entropy", (32, 21, 512, 512), 0.9),
     Case("cross_entropy", (8_000_000, 10), 0.5),
     Case("mse_loss", (2**27,), 0.5),
     *(
-        Case("linear_cross_entropy", (8192, 768, 30_522), kept, dtype="bfloat16")
+        Case("linear_cross_entropy", (8192, 4096, 128_256), kept, dtype="bfloat16")
         for kept in (1.0, 0.15)
     ),
 ]

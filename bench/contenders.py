@@ -10,15 +10,17 @@ import numpy as np
 
 import rawmask as rm
 from bench.cases import Case, Data
+from bench.graphs import Run, captured_by_cupy
 from rawmask._arrays import to_host
 from rawmask._device import get_device
 
 
 class Contender(NamedTuple):
     name: str
-    role: str  # "rawmask", "peer" or "copy"
-    run: Callable[[], tuple[Any, ...]]  # the loss, then its gradients, freshly allocated
+    role: str  # "rawmask", "peer", "copy", or a sweep's "variant"
+    run: Run  # gives the loss, then its gradients, freshly allocated
     to_numpy: Callable[[Any], np.ndarray] = to_host
+    capture: Callable[[Run], Run] | None = captured_by_cupy  # None if it makes the host wait
 
 
 def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> Iterator[Contender]:
@@ -30,12 +32,14 @@ def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> I
         placed = data
     for backend in backends:
         name = f"rawmask {backend}" if on_gpu else "rawmask"
-        yield Contender(name, "rawmask", _rawmask(case, placed, backend, int(data.mask.sum())))
+        ours = Contender(name, "rawmask", _rawmask(case, placed, backend, int(data.mask.sum())))
+        # CuPy cannot capture cuBLAS.
+        yield ours._replace(capture=None) if case.loss == "linear_cross_entropy" else ours
     if case.loss != "linear_cross_entropy":  # which is bound by arithmetic, not by memory
         source = placed.inputs[0]
         yield Contender("copy", "copy", lambda: (source.copy() if on_gpu else _copy(source),))
 
-    if {"torch", "compile", "liger"} & set(peers) and find_spec("torch"):
+    if {"torch", "compile", "liger", "quack", "cce"} & set(peers) and find_spec("torch"):
         from bench import torch_peers
 
         yield from torch_peers.contenders(case, data, on_gpu, peers)
@@ -47,7 +51,7 @@ def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> I
         yield Contender("CuPy", "peer", lambda: array_expressions(get_device().xp, case, placed))
 
 
-def _rawmask(case: Case, data: Data, backend: str, kept: int) -> Callable[[], tuple[Any, ...]]:
+def _rawmask(case: Case, data: Data, backend: str, kept: int) -> Run:
     function = getattr(rm, case.loss)
     options: dict[str, Any] = {"backend": backend}
     if case.loss == "linear_cross_entropy":

@@ -44,4 +44,4 @@ def contenders(case: Case, data: Data, on_gpu: bool) -> Iterator[Contender]:
         outputs[-1].block_until_ready()
         return outputs
 
-    yield Contender("JAX", "peer", run, np.asarray)
+    yield Contender("JAX", "peer", run, np.asarray, capture=None)

@@ -14,6 +14,7 @@ import numpy as np
 
 from bench.cases import Case
 from bench.contenders import Contender, everyone
+from bench.sweep import variants
 
 Result = dict[str, Any]
 
@@ -109,13 +110,41 @@ def _agreeing(case: Case, contenders: list[Contender]) -> tuple[list[Contender],
         except Exception as error:
             if contender.role == "rawmask":
                 raise
-            left_out[contender.name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            left_out[contender.name] = _reason(error)
     return agreeing, left_out
 
 
-def measure(case: Case, backends: list[str], peers: list[str], rounds: int, clock: Any) -> Result:
+def _as_graphs(contenders: list[Contender], left_out: dict[str, str]) -> list[Contender]:
+    replays = []
+    for contender in contenders:
+        try:
+            if contender.capture is None:
+                raise RuntimeError("a graph cannot capture it")
+            replays.append(contender._replace(run=contender.capture(contender.run)))
+        except Exception as error:
+            left_out[contender.name] = _reason(error)
+    return replays
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def measure(
+    case: Case,
+    backends: list[str],
+    peers: list[str],
+    rounds: int,
+    clock: Any,
+    graphs: bool = False,
+    sweep: bool = False,
+) -> Result:
     data = case.data()
-    contenders, left_out = _agreeing(case, list(everyone(case, data, backends, peers)))
+    contenders = list(everyone(case, data, backends, peers))
+    contenders += variants(contenders[0]) if sweep and contenders[0].capture else []
+    contenders, left_out = _agreeing(case, contenders)
+    if graphs or sweep:
+        contenders = _as_graphs(contenders, left_out)
     calls = {x.name: max(1, int(_SHORTEST_SAMPLE / clock.seconds(x.run, 2))) for x in contenders}
     samples: dict[str, list[float]] = {x.name: [] for x in contenders}
     for _ in range(rounds):  # in turn, so that a noisy moment hits all alike
@@ -140,4 +169,5 @@ def measure(case: Case, backends: list[str], peers: list[str], rounds: int, cloc
                 "extra_bytes": None if peak is None else max(0, peak - outputs),
             }
         )
-    return {"title": str(case), "case": asdict(case), "contenders": rows, "left_out": left_out}
+    title = f"{case}{', by graph replay' * (graphs or sweep)}"
+    return {"title": title, "case": asdict(case), "contenders": rows, "left_out": left_out}

@@ -16,7 +16,9 @@ import numba
 from bench.cases import Case
 from bench.measure import Result
 
-_PACKAGES = r"numpy|numba.*|ml.dtypes|torch|triton|jax|optax|cupy.*|liger.kernel"
+_PACKAGES = (
+    r"numpy|numba.*|ml.dtypes|torch|triton|jax|optax|cupy.*|liger.kernel|quack.*|cut.cross.entropy"
+)
 
 
 def environment(on_gpu: bool) -> dict[str, Any]:
@@ -82,7 +84,10 @@ def details(result: Result) -> str:
 def summary(results: list[Result]) -> str:
     lines = [["Case", "rawmask", "Fastest peer", "Times as fast", "Time over copy"]]
     for result in results:
-        ours, peer = result["contenders"][0], _fastest(result, "peer")
+        ours = next((x for x in result["contenders"] if x["role"] == "rawmask"), None)
+        if ours is None:
+            continue
+        peer = _fastest(result, "peer")
         theirs = f"{_duration(peer['seconds'])} ({peer['name']})" if peer else ""
         lines.append([result["title"], _duration(ours["seconds"]), theirs, *_ratios(result, ours)])
     return markdown(lines)

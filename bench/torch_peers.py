@@ -9,10 +9,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+import rawmask.torch
 from bench.cases import Case, Data
 from bench.contenders import Contender
+from bench.graphs import captured_by_pytorch
 
 Objective = Callable[..., torch.Tensor]  # (*inputs, target, mask) -> loss
+ADAPTER = "rawmask.torch"
+_WAIT_FOR_THE_GPU = ("PyTorch, kept rows first", "Liger-Kernel", "Cut Cross-Entropy")
 
 
 def _tensor(array: np.ndarray, device: str) -> torch.Tensor:
@@ -45,6 +49,15 @@ def _kept_rows_first(plain: Objective) -> Objective:
     return objective
 
 
+def _adapter(case: Case, kept: int) -> Objective:
+    function = getattr(rawmask.torch, case.loss)
+    if case.loss == "linear_cross_entropy":
+        return lambda x, w, y, mask: function(x, w, y, max_kept=kept)
+    if case.has_labels:
+        return lambda x, y, mask: function(x, y)
+    return lambda x, y, mask: function(x, y, mask=mask)
+
+
 def _objectives(case: Case, on_gpu: bool, peers: list[str]) -> Iterator[tuple[str, Objective]]:
     plain, is_linear = _plain(case), case.loss == "linear_cross_entropy"
     has_rows = is_linear or (case.has_labels and len(case.shape) == 2)
@@ -72,6 +85,14 @@ def _objectives(case: Case, on_gpu: bool, peers: list[str]) -> Iterator[tuple[st
             )
         else:
             yield "Liger-Kernel", lambda x, y, mask: liger.liger_cross_entropy(x, y)
+    if "quack" in peers and on_gpu and has_rows and not is_linear and find_spec("quack"):
+        import quack
+
+        yield "QuACK", lambda x, y, mask: quack.cross_entropy(x, y)
+    if "cce" in peers and on_gpu and is_linear and find_spec("cut_cross_entropy"):
+        import cut_cross_entropy as cce
+
+        yield "Cut Cross-Entropy", lambda x, w, y, mask: cce.linear_cross_entropy(x, w, y)
 
 
 def contenders(case: Case, data: Data, on_gpu: bool, peers: list[str]) -> Iterator[Contender]:
@@ -81,7 +102,8 @@ def contenders(case: Case, data: Data, on_gpu: bool, peers: list[str]) -> Iterat
     device, differentiates = "cuda" if on_gpu else "cpu", case.mode != "loss"
     shared = [_tensor(x, device).requires_grad_(differentiates) for x in data.inputs]
     constants = _tensor(data.target, device), _tensor(data.mask, device)
-    for name, objective in _objectives(case, on_gpu, peers):
+    adapter = [(ADAPTER, _adapter(case, int(data.mask.sum())))] * ("torch" in peers)
+    for name, objective in (*adapter, *_objectives(case, on_gpu, peers)):
         # Liger overwrites its logits with their gradient, so it gets its own.
         inputs = (
             [x.detach().clone().requires_grad_(differentiates) for x in shared]
@@ -95,4 +117,5 @@ def contenders(case: Case, data: Data, on_gpu: bool, peers: list[str]) -> Iterat
             loss = objective(*inputs, *constants)
             return (loss, *torch.autograd.grad(loss, inputs)) if differentiates else (loss,)
 
-        yield Contender(name, "peer", run, _to_numpy)
+        capture = None if name in _WAIT_FOR_THE_GPU else captured_by_pytorch
+        yield Contender(name, "rawmask" if name == ADAPTER else "peer", run, _to_numpy, capture)

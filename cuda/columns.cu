@@ -1,53 +1,113 @@
-// The softmax loop for images (NCHW): a thread owns a few adjacent pixels and walks over the
-// classes, so a warp's accesses are contiguous without a transpose. Only for plain labels.
+// The softmax kernel for images (NCHW), with labels. A thread owns PIXELS adjacent pixels and walks
+// over the classes, so a warp's accesses are contiguous without a transpose.
+//
+// If CACHED, a thread first copies all its logits to slots of its own in shared memory, and so
+// reads them once. Otherwise each pass reads them, BATCH classes at a time.
 #include "softmax.cuh"
+#include "transfers.cuh"
 
-template <class Formula, class T, bool GRADIENT>
-DEVICE void columns(const Call& call) {
-  using Real = typename T::Real;
-  constexpr int PIXELS = SIZE<T> == 8 ? 2 : 4;  // eight half-precision ones would spill registers
+using Pixels = Vector<PIXELS>;
+
+DEVICE Pixels& slot(int j) {
+  return reinterpret_cast<Pixels*>(shared_memory)[j * THREADS + threadIdx.x];
+}
+
+DEVICE void fetch_into_cache(const Call& call, const char* logits) {
+#pragma unroll BATCH
+  for (int j = 0; j < int(call.classes); j++, logits += call.input.step)
+    copy_async(&slot(j), reinterpret_cast<const Pixels*>(logits));
+  commit_copies();
+  await_copies<0>();
+}
+
+// The loads of a batch are issued together. What is not read is -inf.
+DEVICE void fetch_batch(const Call& call, const char* logits, int first, int end, Pixels* batch) {
+#pragma unroll
+  for (int k = 0, j = first; k < BATCH; k++, j++)
+    batch[k] = j >= end ? Pixels::filled(-infinity())
+               : CACHED ? slot(j)
+                        : vector_at<PIXELS>(logits + j * call.input.step);
+}
+
+DEVICE void scan(const Call& call, const char* logits, const int* labels, Statistics* found) {
   const int classes = call.classes;
-  const bool replay = GRADIENT && call.replay;
-  const Real no_weight = 1;
-  const i64 stride = i64(gridDim.x) * blockDim.x * PIXELS;
-  double total = 0;
+#pragma unroll 1
+  for (int first = 0; first < classes; first += BATCH) {
+    Pixels batch[BATCH];
+    Real x[BATCH][PIXELS], weights[BATCH];
+    fetch_batch(call, logits, first, classes, batch);
+#pragma unroll
+    for (int k = 0; k < BATCH; k++) {
+      batch[k].unpack(x[k]);
+      weights[k] = weight_of_class(call, min(first + k, classes - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < PIXELS; i++) {
+      Real largest = x[0][i];
+#pragma unroll
+      for (int k = 1; k < BATCH; k++) largest = fmax(largest, x[k][i]);
+      found[i].raise_maximum(largest);
+      Statistics own = {found[i].maximum};
+#pragma unroll
+      for (int k = 0; k < BATCH; k++)
+        if (!Formula::WEIGHS_CLASSES || first + k < classes)
+          own.add_below(x[k][i], weights[k], first + k == labels[i]);
+      found[i].add_sums(own, Add{});
+    }
+  }
+}
 
-  for (i64 first = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * PIXELS; first < call.positions;
-       first += stride) {
+DEVICE void write_gradient(const Call& call, i64 position, bool any_kept, const int* labels,
+                           const Slope* slopes) {
+  const int classes = call.classes;
+  const char* logits = locate(call.input, position);
+  char* gradient = locate(call.gradient, position);
+#pragma unroll 1
+  for (int first = 0; first < classes; first += BATCH) {
+    Pixels batch[BATCH];
+    fetch_batch(call, logits, first, any_kept ? classes : 0, batch);
+#pragma unroll
+    for (int k = 0, j = first; k < BATCH; k++, j++) {
+      if (j >= classes) continue;
+      Real x[PIXELS];
+      batch[k].unpack(x);
+      const Real weight = weight_of_class(call, j);
+#pragma unroll
+      for (int i = 0; i < PIXELS; i++)
+        x[i] = labels[i] == MASKED ? 0 : slopes[i].at(x[i], weight, j == labels[i]);
+      store_vector<PIXELS>(gradient + j * call.gradient.step, x);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
+    columns(const __grid_constant__ Call call) {
+  const Real scale = GRADIENT ? gradient_scale(call) : 0;
+  Sums sums = {};
+  for (i64 position = (i64(blockIdx.x) * THREADS + threadIdx.x) * PIXELS; position < call.positions;
+       position += i64(gridDim.x) * THREADS * PIXELS) {
     int labels[PIXELS];
     bool any_kept = false;
 #pragma unroll
-    for (int i = 0; i < PIXELS; i++) any_kept |= (labels[i] = call.labels[first + i]) >= 0;
-    const char* logits = locate(call.input, first);
-
-    Real x[PIXELS] = {};
-    Statistics<Formula, Real> found[PIXELS];
-#pragma unroll 1
-    for (int j = 0; j < (any_kept && !replay ? classes : 0); j++) {
-      load_vector<T, PIXELS>(logits + j * call.input.step, x);
-#pragma unroll
-      for (int i = 0; i < PIXELS; i++) found[i].template add<1>(x + i, &no_weight, j == labels[i]);
+    for (int i = 0; i < PIXELS; i++) {
+      labels[i] = label_of(call, position + i), any_kept |= labels[i] >= 0;
+      sums.count_position(call, position + i, labels[i]);
     }
 
-    Slope<Real> slopes[PIXELS];
+    Statistics found[PIXELS];
+    const char* logits = locate(call.input, position);
+    if (any_kept && CACHED) fetch_into_cache(call, logits);
+    if (any_kept && !has_saved_slopes(call)) scan(call, logits, labels, found);
+
+    Slope slopes[PIXELS];
 #pragma unroll
     for (int i = 0; i < PIXELS; i++) {
-      slopes[i] = replay ? saved_slope<Real>(call, first + i, labels[i])
-                         : conclude_row(call, first + i, labels[i], found[i], true, total);
-      if (GRADIENT && labels[i] >= 0) slopes[i] = slopes[i] * row_gain<Real>(call, first + i);
+      const i64 row = position + i;
+      slopes[i] = has_saved_slopes(call) ? saved_slope(call, row, labels[i])
+                                         : conclude_row(call, row, labels[i], found[i], true, sums);
+      if (GRADIENT && labels[i] >= 0) slopes[i] = slopes[i] * row_gain(call, row, scale);
     }
-    if (!GRADIENT) continue;
-
-    logits = locate(call.input, first);  // again, to free its registers in between
-    char* gradient = locate(call.gradient, first);
-#pragma unroll 1
-    for (int j = 0; j < classes; j++) {
-      if (any_kept) load_vector<T, PIXELS>(logits + j * call.input.step, x);
-#pragma unroll
-      for (int i = 0; i < PIXELS; i++)
-        x[i] = labels[i] == MASKED ? 0 : slopes[i].template at<Formula>(x[i], 1, j == labels[i]);
-      store_vector<T, PIXELS>(gradient + j * call.gradient.step, x);
-    }
+    if (GRADIENT) write_gradient(call, position, any_kept, labels, slopes);
   }
-  if (!replay) finish(call, total);
+  if (!call.replay) finish(call, sums);
 }

@@ -2,23 +2,14 @@
 #pragma once
 #include "records.cuh"
 
-template <class Real>
-DEVICE Real infinity() {
-  return __int_as_float(0x7F800000);
-}
-template <class Real>
-DEVICE Real not_a_number() {
-  return __int_as_float(0x7FC00000);
-}
-
 // exp(x) for x <= 0. In float32 this is one multiplication and one hardware instruction.
 DEVICE float fast_exp(float x) { return __expf(x); }
 DEVICE double fast_exp(double x) { return exp(x); }
 
 // Like a cast, but CuPy's -ftz=true would add slow float64 comparisons to that.
-template <class Real>
-DEVICE Real narrowed(double x) {
-  if (sizeof(Real) == 8) return x;
+template <class Number>
+DEVICE Number narrowed(double x) {
+  if (sizeof(Number) == 8) return x;
   float rounded;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(rounded) : "d"(x));
   return rounded;
@@ -90,15 +81,21 @@ struct Bfloat16 : Half {
 #endif
 };
 
-template <class T>
-constexpr int SIZE = sizeof(typename T::Element);
-template <class T>
-constexpr int WIDTH = 16 / SIZE<T>;  // elements in the widest access
+// A file is compiled for one input type, which Python defines as STORAGE.
+using Storage = STORAGE;
+using Element = Storage::Element;
+using Real = Storage::Real;
+constexpr int SIZE = sizeof(Element);
+constexpr int WIDTH = 16 / SIZE;  // elements in the widest access
+// A block's limit, which holds a kernel to 64 registers. float64 needs register pairs.
+constexpr int MAX_THREADS = SIZE == 8 ? 512 : 1024;
+
+DEVICE Real infinity() { return __int_as_float(0x7F800000); }
+DEVICE Real not_a_number() { return __int_as_float(0x7FC00000); }
 
 // N adjacent elements, which move in one access.
-template <class T, int N = WIDTH<T>>
-struct alignas(N* SIZE<T>) Vector {
-  using Real = typename T::Real;
+template <int N = WIDTH, class T = Storage>
+struct alignas(N * sizeof(typename T::Element)) Vector {
   typename T::Word words[N / T::PACKED];
 
   DEVICE void unpack(Real* out) const {
@@ -111,27 +108,40 @@ struct alignas(N* SIZE<T>) Vector {
     for (int i = 0; i < N; i += T::PACKED) vector.words[i / T::PACKED] = T::pack(x + i);
     return vector;
   }
+  static DEVICE Vector filled(Real value) {
+    Real x[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) x[i] = value;
+    return pack(x);
+  }
 };
 
-template <class T>
-DEVICE typename T::Real load(const char* address) {
+template <>
+struct Vector<1> {
+  Element element;
+
+  DEVICE void unpack(Real* out) const { *out = Storage::widen(element); }
+  static DEVICE Vector pack(const Real* x) { return {Storage::narrow(*x)}; }
+  static DEVICE Vector filled(Real value) { return pack(&value); }
+};
+
+template <class T = Storage>
+DEVICE Real load(const char* address) {
   return T::widen(*reinterpret_cast<const typename T::Element*>(address));
 }
 
-template <class T>
-DEVICE void store(char* address, typename T::Real x) {
-  *reinterpret_cast<typename T::Element*>(address) = T::narrow(x);
+DEVICE void store(char* address, Real x) {
+  *reinterpret_cast<Element*>(address) = Storage::narrow(x);
 }
 
-template <class T, int N = WIDTH<T>>
-DEVICE void load_vector(const char* address, typename T::Real* out) {
-  const Vector<T, N> vector = *reinterpret_cast<const Vector<T, N>*>(address);
-  vector.unpack(out);
+template <int N = WIDTH>
+DEVICE Vector<N> vector_at(const char* address) {
+  return *reinterpret_cast<const Vector<N>*>(address);
 }
 
-template <class T, int N = WIDTH<T>>
-DEVICE void store_vector(char* address, const typename T::Real* x) {
-  *reinterpret_cast<Vector<T, N>*>(address) = Vector<T, N>::pack(x);
+template <int N = WIDTH, class T = Storage>
+DEVICE void store_vector(char* address, const Real* x) {
+  *reinterpret_cast<Vector<N, T>*>(address) = Vector<N, T>::pack(x);
 }
 
 // Unlike ==, this tells subnormal numbers from 0 even where the GPU flushes them.

@@ -26,42 +26,35 @@ DEVICE i64 as_integer(const Operand& operand, u64 bits) {
   return (bits ^ operand.sign) - operand.sign;  // extends the sign
 }
 
-template <class Real>
-DEVICE Real as_real(const Operand& operand, u64 bits) {
+template <class Number = Real>
+DEVICE Number as_real(const Operand& operand, u64 bits) {
   if (operand.kind == FLOAT32) return __uint_as_float(bits);
   if (operand.kind == BFLOAT16) return Bfloat16::widen(bits);
   if (operand.kind == FLOAT16) return Float16::widen(bits);
   if (operand.kind == UNSIGNED) return bits;
   if (operand.kind == SIGNED) return as_integer(operand, bits);
-  return narrowed<Real>(__longlong_as_double(bits));
+  return narrowed<Number>(__longlong_as_double(bits));
 }
 
-template <class Real>
-DEVICE Real load_real(const Operand& operand, const char* address) {
-  return as_real<Real>(operand, load_bits(operand, address));
+template <class Number = Real>
+DEVICE Number load_real(const Operand& operand, const char* address) {
+  return as_real<Number>(operand, load_bits(operand, address));
 }
 
-template <class Real>
-DEVICE Real real_or(const Operand& operand, i64 position, Real fallback) {
-  return operand.address ? load_real<Real>(operand, locate(operand, position)) : fallback;
+template <class Number>
+DEVICE Number real_or(const Operand& operand, i64 position, Number fallback) {
+  return operand.address ? load_real<Number>(operand, locate(operand, position)) : fallback;
 }
 
-template <class Real>
-DEVICE Real class_weight_of(const Call& call, int label) {
+template <class Number = Real>
+DEVICE Number class_weight_of(const Call& call, int label) {
   const Operand& weights = call.class_weight;
-  return weights.address ? load_real<Real>(weights, weights.address + label * weights.step) : 1;
+  return weights.address ? load_real<Number>(weights, weights.address + label * weights.step) : 1;
 }
 
-template <class Real>
 DEVICE Real sequence_scale(const Call& call, i64 position) {
   if (!call.sequence_scales) return 1;
   return narrowed<Real>(call.sequence_scales[u64(position) / u64(call.sequence_length)]);
-}
-
-// What a row's loss is multiplied by in the total.
-template <class Real>
-DEVICE Real row_weight(const Call& call, i64 row) {
-  return (call.weights ? narrowed<Real>(call.weights[row]) : 1) * sequence_scale<Real>(call, row);
 }
 
 // These tests look at bits, so they are exact for every type and need no float64 arithmetic.
@@ -108,7 +101,12 @@ DEVICE Selection select(const Call& call, i64 position, bool reads_target) {
   return {KEPT, target, weight};
 }
 
-template <class Real>
-DEVICE Real sample_weight_of(const Call& call, const Selection& selection) {
-  return call.sample_weight.address ? as_real<Real>(call.sample_weight, selection.weight) : 1;
+// A position's label, or MASKED or BAD. Without labels, a kept position gives 0.
+DEVICE int label_of(const Call& call, i64 position) {
+  const bool reads_target = call.has_labels || call.sentinel_count || call.ignores_nan;
+  const Selection selection = select(call, position, reads_target);
+  if (selection.state != KEPT) return selection.state == DROPPED ? MASKED : BAD;
+  if (!call.has_labels) return 0;
+  const i64 label = as_integer(call.target, selection.target);
+  return u64(label) < u64(call.classes) ? label : BAD;
 }

@@ -12,7 +12,7 @@ using u8 = unsigned char;
 constexpr int MAX_AXES = 8;
 enum Kind { UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
-// What the counting pass stores in place of a label.
+// What stands in place of the label of a position that is not kept.
 constexpr int MASKED = -1, BAD = -2;
 
 struct Operand {
@@ -25,12 +25,10 @@ struct Operand {
 struct Summary {
   double value, total, weight, divisor, scale;
   i64 count, invalid;
-  float value32;
-  u32 ticket;
 };
 
 struct Partial {
-  double sum;
+  double total, weight;
   i64 count, invalid;
 };
 
@@ -39,23 +37,26 @@ struct Call {
   Operand gradient;
 
   Summary* summary;
-  Partial* partials;
+  void* value;
   void* values;
   int* labels;
-  double* weights;
   double* sequence_scales;
   void* slopes;
+  u64* ticket;
+  Partial* partials;
   void* piece_results;
 
-  i64 positions, classes, has_labels, sequence_length, averages;
+  i64 positions, sequence_length;
+  double fixed_denominator, empty, grad_scale;
+
+  i64 classes, has_labels, averages, keeps_all;
   i64 sentinel_count;
   u64 sentinels[9];
   i64 ignores_nan;
   double parameters[2];
   float parameters32[2];
-  double fixed_denominator, empty, grad_scale;
 
   i64 replay, chunk;
   i64 counting_chunk, tile_width, is_cleared;
-  i64 partial_count, pieces, team, cache_bytes, vectorised;
+  i64 counting_pieces, counts_in_vectors, pieces, team, cache_bytes, vectorised;
 };

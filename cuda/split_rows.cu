@@ -2,26 +2,27 @@
 // scans one piece of a row, and the last block merges them. `rows` then writes the gradient.
 #include "row_passes.cuh"
 
-template <class Formula, class T, bool>
-DEVICE void split_rows(const Call& call) {
-  using Found = Statistics<Formula, typename T::Real>;
-  Found* const pieces = static_cast<Found*>(call.piece_results);
+extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+    split_rows(const __grid_constant__ Call call) {
+  Statistics* const pieces = static_cast<Statistics*>(call.piece_results);
   const auto [row, begin, end] = Piece(call, blockIdx.x);
-  if (const int label = call.labels[row]; label >= 0) {
-    const Found found = RowView<Formula, T>(call, row, label, begin, end).scan();
+  if (const int label = label_of(call, row); label >= 0) {
+    const Statistics found = RowView(call, row, label, begin, end).scan();
     if (threadIdx.x == 0) pieces[blockIdx.x] = found;
   }
   if (!is_last_block(call)) return;
 
-  double total = 0;
+  Sums sums = {};
   for (int row = threadIdx.x / WARP; row < call.positions; row += blockDim.x / WARP) {
-    const int label = call.labels[row], lane = threadIdx.x % WARP;
-    Found found;
+    const int label = label_of(call, row), lane = threadIdx.x % WARP;
+    Statistics found;
 #pragma unroll 1
     for (int i = lane; label >= 0 && i < call.pieces; i += WARP)
       found.merge(pieces[row * call.pieces + i]);
     found.merge_team(WARP);
-    conclude_row(call, row, label, found, lane == 0, total);
+    if (lane == 0) sums.count_position(call, row, label);
+    conclude_row(call, row, label, found, lane == 0, sums);
   }
-  close_summary(call, total);
+  const Partial all = block_sum(sums);
+  if (threadIdx.x == 0) write_summary(call, all);
 }

@@ -1,16 +1,19 @@
 """Turning what callers pass into NumPy or device arrays, without moving an array."""
 
-from collections.abc import Mapping
+import ctypes
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from rawmask._device import Array, get_device, on_device
-from rawmask._dlpack import from_dlpack
 from rawmask._dtypes import FLOAT64, INTEGERS, DType, is_float, native
 from rawmask._errors import BackendError
+from rawmask._foreign import Loan, borrow, is_foreign
 
+_ON_THE_HOST = nullcontext()
+_read_address, _DATA_OFFSET = ctypes.c_ssize_t.from_address, object.__basicsize__
 _SCALARS = (int, float, complex, np.generic)
 _LITERALS = (*_SCALARS, list, tuple, range)
 
@@ -22,7 +25,15 @@ def namespace(array: Array) -> Any:
 
 def beside(array: Array) -> AbstractContextManager[Any]:
     """A context in which new arrays are made where `array` lives."""
-    return get_device().beside(array) if on_device(array) else nullcontext()
+    is_on_host = type(array) is np.ndarray or not on_device(array)
+    return _ON_THE_HOST if is_on_host else get_device().beside(array)
+
+
+def address_of(array: Array) -> int:
+    if type(array) is np.ndarray:
+        # What NumPy's C macro PyArray_DATA reads. `array.ctypes` takes six times as long.
+        return _read_address(id(array) + _DATA_OFFSET).value
+    return array.data.ptr
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -45,7 +56,8 @@ def scalar_beside(neighbour: Array, value: Any, dtype: DType | None = None) -> A
         return namespace(neighbour).full((), scalar.item(), scalar.dtype)
 
 
-def as_array(value: Any, name: str) -> Array:
+def as_array(value: Any, name: str, loans: dict[str, Loan] | None = None) -> Array:
+    """Another library's GPU array is also noted in `loans`."""
     if type(value) is np.ndarray or on_device(value):
         return value
     if isinstance(value, np.ma.MaskedArray):
@@ -53,8 +65,13 @@ def as_array(value: Any, name: str) -> Array:
             f"{name} is a numpy.ma array, whose mask is True where rawmask's is False. "
             f"Pass {name}.data, with mask=~np.ma.getmaskarray({name})."
         )
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        return from_dlpack(value, name)
+    if is_foreign(value):
+        borrowed = borrow(value, name)
+        if not isinstance(borrowed, Loan):
+            return borrowed
+        if loans is not None:
+            loans[name] = borrowed
+        return borrowed.view()
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -64,9 +81,11 @@ def as_array(value: Any, name: str) -> Array:
     return array
 
 
-def as_arrays(values: Mapping[str, Any], prefer_device: bool = False) -> dict[str, Array]:
+def as_arrays(
+    values: Mapping[str, Any], prefer_device: bool = False, loans: dict[str, Loan] | None = None
+) -> dict[str, Array]:
     """Arrays for `values`, all in one place. `prefer_device` decides if all are literals."""
-    arrays = {name: as_array(value, name) for name, value in values.items()}
+    arrays = {name: as_array(value, name, loans) for name, value in values.items()}
     placed = [name for name, value in values.items() if not is_literal(value)]
     for name in placed[1:]:
         here, there = _place(arrays[placed[0]]), _place(arrays[name])
@@ -82,8 +101,25 @@ def as_arrays(values: Mapping[str, Any], prefer_device: bool = False) -> dict[st
     return arrays
 
 
+def are_in_one_place(first: Any, values: Iterable[Any]) -> bool:
+    """Are these plain arrays that lie where `first` does? Then `as_arrays` has nothing to do."""
+    kind = type(first)
+    if kind is not np.ndarray and not on_device(first):
+        return False
+    gpu = None if kind is np.ndarray else first.data.device_id
+    for value in values:
+        if type(value) is not kind or (gpu is not None and value.data.device_id != gpu):
+            return False
+    return True
+
+
 def _place(array: Array) -> str:
     return f"GPU {array.device.id}" if on_device(array) else "the host"
+
+
+def zeros_like(array: Array) -> Array:
+    with beside(array):
+        return namespace(array).zeros(array.shape, array.dtype)
 
 
 def converted(array: Array, dtype: DType) -> Array:

@@ -4,12 +4,13 @@ import ctypes
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rawmask._dtypes import is_float
 from rawmask._errors import BackendError
 from rawmask._linker import link_cubin
 
@@ -21,6 +22,7 @@ INSTALL_ADVICE = (
 NVRTC_OPTIONS = ("--std=c++17", "--generate-line-info")
 STATIC_SHARED = 1024  # bytes of shared memory that are set aside for the reductions
 LEGACY_STREAM = 1  # the default stream's own handle; CuPy may take 0 for the per-thread one
+_ALREADY_THERE = nullcontext()
 _CUDA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 
 
@@ -55,7 +57,7 @@ class CupyDevice:
 
     def beside(self, array: Array) -> AbstractContextManager[Any]:
         """Make the GPU that holds `array` the current one."""
-        return array.device
+        return _ALREADY_THERE if array.data.device_id == self.current() else array.device
 
     def properties(self) -> Properties:
         """Of the current GPU."""
@@ -73,6 +75,14 @@ class CupyDevice:
     # Memory
 
     def upload(self, array: np.ndarray) -> Array:
+        """A float type that CuPy lacks, such as float8 or long double, arrives as float64."""
+        dtype = array.dtype
+        if (
+            dtype.kind not in "biuc"
+            and not is_float(dtype)
+            and np.can_cast(dtype, float, "same_kind")
+        ):
+            array = array.astype(float)
         return self.xp.array(array)
 
     def read(self, array: Array) -> np.ndarray:
@@ -89,10 +99,12 @@ class CupyDevice:
         """To another library's memory, which lives as long as `owner` does."""
         return self.cuda.MemoryPointer(self.cuda.UnownedMemory(address, size, owner, index), 0)
 
-    def hold(self, owner: object, stream: Any) -> None:
-        """Keep `owner` alive until what is now queued on `stream` has run."""
-        if not stream.is_capturing():  # a graph's arrays are the caller's to keep
-            self._held.append((stream.record(self.cuda.Event(disable_timing=True)), owner))
+    def hold(self, array: Array, stream: Any) -> None:
+        """Keep `array` until what is now queued on `stream` and on the current one has run."""
+        with array.device:
+            for queue in {x.ptr: x for x in (stream, self.cuda.get_current_stream())}.values():
+                if not queue.is_capturing():  # a graph's arrays are the caller's to keep
+                    self._held.append((queue.record(self.cuda.Event(disable_timing=True)), array))
 
     def release_finished(self) -> None:
         if self._held and not self.cuda.get_current_stream().is_capturing():
@@ -120,7 +132,10 @@ class CupyDevice:
 
     # Work, which is queued on the current stream
 
-    def launch(self, program: Program, grid: Grid, arguments: tuple[Any, ...]) -> None:
+    def launch(
+        self, program: Program, grid: tuple[int, int, int], arguments: tuple[Any, ...]
+    ) -> None:
+        """`grid` has the fields of a `Grid`."""
         key = self.current(), program
         function = self._functions.get(key) or self._functions.setdefault(key, self._load(program))
         blocks, threads, shared_bytes = grid
@@ -147,6 +162,8 @@ class CupyDevice:
 
         Each factor has contiguous rows or columns, and `out` has contiguous rows.
         """
+        if not out.size:
+            return
         cublas, is_double = self.cuda.cublas, out.dtype.itemsize == 8
         real = ctypes.c_double if is_double else ctypes.c_float
         alpha, beta = real(1), real(accumulate)
@@ -165,7 +182,7 @@ def _for_cublas(matrix: Array) -> tuple[int, int, int, int]:
     """Whether its columns are the contiguous ones; its address, type and leading dimension."""
     (rows, columns), (down, across) = matrix.shape, (x // matrix.itemsize for x in matrix.strides)
     is_transposed = across != 1 and columns > 1
-    leading = max(across, rows) if is_transposed else max(down, columns)
+    leading = max(across, rows, 1) if is_transposed else max(down, columns, 1)
     return int(is_transposed), matrix.data.ptr, _CUDA_TYPES[matrix.dtype.name], leading
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rawmask._arrays import as_array, as_arrays, namespace, to_host
+from rawmask._arrays import as_array, as_arrays, beside, to_host, zeros_like
 from rawmask._device import Array
 from rawmask._options import integer
 from rawmask._result import Loss
@@ -63,7 +63,7 @@ def check_grad(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4, atol: flo
     first = args[0]
     if isinstance(first, list) and all(isinstance(x, int | float) for x in _leaves(first)):
         first = np.array(first)
-    point = _map(lambda x: as_array(value_of(x), "the argument").astype(np.float64), first)
+    point = _map(_in_float64, first)
 
     def scalar(x: Any) -> Any:
         output = fn(x, *args[1:])
@@ -71,12 +71,14 @@ def check_grad(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4, atol: flo
             return output
         direction = np.random.default_rng(0).normal(size=output.shape).tolist()
         direction = as_arrays({"output": value_of(output), "direction": direction})["direction"]
-        return (output * direction).sum()
+        with beside(direction):
+            return (output * direction).sum()
 
     gradients = _leaves(value_and_grad(scalar)(point)[1])
     for number, (leaf, gradient) in enumerate(zip(_leaves(point), gradients, strict=True)):
         # Watched, so that `fn` sees the same type as when it was differentiated.
-        expected = _differences(lambda: float(scalar(_map(Tape().watch, point))), leaf)
+        with beside(leaf):
+            expected = _differences(lambda: float(scalar(_map(Tape().watch, point))), leaf)
         actual = to_host(gradient)
         excess = np.nan_to_num(abs(actual - expected) - rtol * abs(expected) - atol, nan=np.inf)
         if (excess > 0).any():
@@ -86,6 +88,12 @@ def check_grad(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4, atol: flo
                 f" the gradient is {actual[worst]:.8g} but finite differences give "
                 f"{expected[worst]:.8g}. {(excess > 0).sum()} of {excess.size} elements differ."
             )
+
+
+def _in_float64(x: Any) -> Array:
+    array = as_array(value_of(x), "the argument")
+    with beside(array):
+        return array.astype(np.float64)
 
 
 def _differences(evaluate: Callable[[], float], x: Array) -> np.ndarray:
@@ -117,7 +125,7 @@ def _scalar_variable(output: Any) -> Variable:
 def _gradients(tape: Tape, output: Variable, variables: list[Variable]) -> list[Array]:
     if is_watched(output):
         return tape.gradient(output, variables)
-    return [namespace(x.value).zeros(x.shape, x.dtype) for x in variables]
+    return [zeros_like(x.value) for x in variables]
 
 
 def _off_tape(x: Any) -> Any:

@@ -1,19 +1,30 @@
 """The way of every loss: arguments, checked `Call`, backend, `Loss`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rawmask._arrays import as_arrays, beside, converted, float_dtype, is_literal, namespace
-from rawmask._backends import Backend, Outcome, choose_backend
+from rawmask._arrays import (
+    address_of,
+    are_in_one_place,
+    as_arrays,
+    beside,
+    converted,
+    float_dtype,
+    is_literal,
+    namespace,
+)
+from rawmask._backends import SAVED, Backend, choose_backend
 from rawmask._device import Array, on_device
-from rawmask._dtypes import FLOAT32, FLOAT64, INTEGERS, DType, is_float, native
+from rawmask._dtypes import FLOAT64, INTEGERS, DType, is_float, native
 from rawmask._errors import BackendError, ShapeError
+from rawmask._foreign import Loan
 from rawmask._grad_out import check_grad_out
 from rawmask._options import ALL_OPTIONS, Settings, check_options
 from rawmask._problem import Call, Task, describe
-from rawmask._record import MAX_AXES
+from rawmask._record import INPUTS, MAX_AXES, WORD_OF
 from rawmask._result import Loss
 from rawmask._tape import record
 from rawmask._variable import Variable, is_watched
@@ -25,30 +36,43 @@ def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -
     """Compute the loss that `task` describes. `operands` are the loss's own arrays."""
     input = operands["input"]
     watched = is_watched(input)
+    loans: dict[str, Loan] = {}
     try:
-        arrays, settings, backend = gather(task, operands, options, ALL_OPTIONS)
+        arrays, settings, backend = gather(task, operands, options, ALL_OPTIONS, loans)
         if watched and settings.grad:
             raise ValueError(
                 "grad=True and grad_out are for plain arrays, but input is watched. "
                 "Use tape.gradient, or pass input.value."
             )
-        grad_out = arrays.pop("grad_out", None)
-        call = make_call(task, arrays, settings, c_order_gradient=grad_out is not None)
+        input_dtype, grad_out = arrays["input"].dtype, arrays.pop("grad_out", None)
         if grad_out is not None:
-            check_grad_out(grad_out, _checked_for_overlap(task, arrays))
+            check_grad_out(grad_out, arrays, loans.get("grad_out"))
+            # The kernels write native, aligned numbers; otherwise they get a stand-in.
+            if _is_loadable(grad_out) and grad_out.ndim <= MAX_AXES:
+                arrays["gradient"] = grad_out
+        call = make_call(task, arrays, settings)
     except REFUSALS as error:
         raise named(task.formula.loss, error) from None
 
-    # The kernels write native, aligned numbers; for any other grad_out they get a stand-in.
-    direct = grad_out if grad_out is None or _is_loadable(grad_out) else None
-    outcome = backend.forward(call, direct, watched)
-    loss = make_loss(call, outcome)
+    with beside(arrays["input"]):
+        backend.forward(call, settings.grad, watched)
+    loss = make_loss(call)
     if settings.grad:
-        loss.grad = _deliver(outcome.gradient, grad_out, arrays["input"].dtype)
+        loss.grad = _deliver(arrays["gradient"], grad_out, input_dtype)
+    for name, loan in loans.items():
+        loan.give_back(is_done=not watched and name != "grad_out")
     if watched:
-        loss._node = record(
-            [input], call.problem.real, lambda upstream: [backend.backward(call, outcome, upstream)]
-        )
+        operands = {name: arrays[name] for name in arrays if name in INPUTS}
+        saved = {name: arrays[name] for name in arrays if name in SAVED}
+
+        def backward(upstream: Array) -> list[Array]:
+            again = make_call(task, operands | {"upstream": upstream}, settings)
+            for name, array in saved.items():
+                again.attach(name, array)
+            backend.backward(again)
+            return [again.arrays["gradient"]]
+
+        loss._node = record([input], call.problem.real, backward)
     return loss
 
 
@@ -60,27 +84,29 @@ def named(name: str, error: Exception) -> Exception:
 
 
 def gather(
-    task: Task, operands: Mapping[str, Any], options: Mapping[str, Any], known: frozenset[str]
+    task: Task,
+    operands: Mapping[str, Any],
+    options: Mapping[str, Any],
+    known: frozenset[str],
+    loans: dict[str, Loan] | None = None,
 ) -> tuple[dict[str, Array], Settings, Backend]:
     """A call's arrays, all in one place; its other options; and who will compute."""
-    settings = check_options(options, known)
     values = dict(operands)
-    for name in ("mask", "sample_weight", "grad_out"):
-        if options.get(name) is not None:
-            values[name] = options[name]
-    if "_upstream" in options:
-        values["upstream"] = options["_upstream"]
-    if settings.denominator is None and options.get("denominator") is not None:
-        values["denominator"] = options["denominator"]
-    for value in values.values():
-        if type(value) is not np.ndarray:
-            values = _placed(values, prefer_device=settings.backend not in (None, "cpu"))
-            break
-    backend = choose_backend(settings.backend, next(iter(values.values())), task.formula)
-    return values, settings, backend
+    settings = check_options(options, known, values)
+    first = next(iter(values.values()))
+    if not are_in_one_place(first, values.values()):
+        values = _placed(values, settings.backend not in (None, "cpu"), loans)
+        first = next(iter(values.values()))
+    return (
+        values,
+        settings,
+        choose_backend(settings.backend, type(first) is np.ndarray, task.formula),
+    )
 
 
-def _placed(values: dict[str, Any], prefer_device: bool) -> dict[str, Array]:
+def _placed(
+    values: dict[str, Any], prefer_device: bool, loans: dict[str, Loan] | None
+) -> dict[str, Array]:
     if "grad_out" in values and is_literal(values["grad_out"]):
         raise TypeError(f"grad_out is {type(values['grad_out']).__name__}; expected an array.")
     for name, value in values.items():
@@ -90,40 +116,39 @@ def _placed(values: dict[str, Any], prefer_device: bool) -> dict[str, Array]:
                     f"{name} is watched, but a loss has no gradient for it. Pass {name}.value."
                 )
             values[name] = value.value
-    return as_arrays(values, prefer_device)
+    return as_arrays(values, prefer_device, loans)
 
 
-def make_call(
-    task: Task, arrays: Mapping[str, Array], settings: Settings, c_order_gradient: bool = False
-) -> Call:
-    loadable, specs = {}, []
+def make_call(task: Task, arrays: dict[str, Array], settings: Settings) -> Call:
+    """The call takes `arrays` over. The input comes first."""
+    if task.sentinels and "target" not in arrays:  # without a target, the input holds them
+        arrays["target"] = arrays["input"]
+    specs = []
     for name, array in arrays.items():
         if array.ndim > MAX_AXES or not _is_loadable(array, name != "input"):
-            array = _loadable(name, array)
-        loadable[name] = array
+            arrays[name] = array = _loadable(name, array)
         specs.append((name, array.shape, array.strides, array.dtype))
-    return Call(describe(task, settings.reduction, c_order_gradient, *specs), loadable, settings)
+    call = Call(describe(task, settings.reduction, *specs), settings, arrays)
+    for name, array in arrays.items():
+        call.record[WORD_OF[name]] = address_of(array)
+    return call
 
 
-def make_loss(call: Call, outcome: Outcome) -> Loss:
-    loss = Loss(
-        _summary=outcome.summary,
-        _is_float32=call.problem.real == FLOAT32,
-        _reduction=call.settings.reduction,
-    )
-    if outcome.values is not None:
-        loss.value = outcome.values
+def make_loss(call: Call) -> Loss:
+    problem, arrays = call.problem, call.arrays
+    loss = Loss(_summary=arrays["summary"], _real=problem.real, _reduction=problem.reduction)
+    if "values" in arrays:
+        loss.value = arrays["values"]
     return loss
 
 
 def _is_loadable(array: Array, or_integers: bool = False) -> bool:
     dtype = array.dtype
-    if not ((dtype.isnative and is_float(dtype)) or (or_integers and dtype in INTEGERS)):
+    if not ((or_integers and dtype in INTEGERS) or (is_float(dtype) and dtype.isnative)):
         return False
-    if type(array) is np.ndarray:
-        return True
-    offsets = (array.data.ptr, *array.strides)
-    return all(offset % dtype.itemsize == 0 for offset in offsets)
+    return (
+        type(array) is np.ndarray or not math.gcd(array.data.ptr, *array.strides) % dtype.itemsize
+    )
 
 
 def _loadable(name: str, array: Array) -> Array:
@@ -146,12 +171,6 @@ def _loadable(name: str, array: Array) -> Array:
 
 def _as_bytes(array: Array) -> Array:
     return array[..., None].view(np.uint8)
-
-
-def _checked_for_overlap(task: Task, arrays: dict[str, Array]) -> dict[str, Array]:
-    # masked_mean compares its sentinels with the input: that target is not a second argument.
-    hidden = None if task.formula.has_target else "target"
-    return {name: x for name, x in arrays.items() if name != hidden}
 
 
 def _deliver(gradient: Array, grad_out: Array | None, input_dtype: DType) -> Array:

@@ -9,9 +9,10 @@ from rawmask._arrays import float_dtype
 from rawmask._device import Array, on_device
 from rawmask._dtypes import INTEGERS, native
 from rawmask._errors import ShapeError
+from rawmask._foreign import Loan
 
 
-def check_grad_out(grad_out: Array, arguments: Mapping[str, Array]) -> None:
+def check_grad_out(grad_out: Array, arguments: Mapping[str, Array], loan: Loan | None) -> None:
     input = arguments["input"]
     dtype = float_dtype(input, "input") if native(input.dtype) in INTEGERS else input.dtype
     if grad_out.shape != input.shape:
@@ -22,7 +23,7 @@ def check_grad_out(grad_out: Array, arguments: Mapping[str, Array]) -> None:
         raise TypeError(f"grad_out has dtype {grad_out.dtype}; expected the input's, {dtype}.")
     if not grad_out.flags.c_contiguous:
         raise ValueError("grad_out is not C-contiguous. Make it with empty(input.shape, dtype).")
-    if not getattr(grad_out.flags, "writeable", True):
+    if not getattr(grad_out.flags, "writeable", True) or (loan and loan.is_read_only):
         raise ValueError("grad_out is read-only; expected an array that can be written.")
 
     footprint = _footprint(grad_out)

@@ -21,37 +21,39 @@ FLOAT_KINDS = {
 }
 
 
-class Spec(NamedTuple):
-    """All there is to an array, except its data."""
-
-    shape: Shape
-    strides: Shape
-    dtype: DType
-
-
 class Layout(NamedTuple):
-    """Maps a flat position, and a class if there are any, to a byte offset."""
+    """Maps a flat position, and a class if there are any, to a byte offset.
+
+    It leaves out the outermost axis's size, so that batches of all sizes share one layout.
+    """
 
     dtype: DType
-    sizes: Shape
+    inner_sizes: Shape
     strides: Shape
-    step: int
+    step: int  # from one class to the next
 
     @property
     def has_contiguous_rows(self) -> bool:
         return self.step == self.dtype.itemsize
+
+    def is_packed(self, classes: int) -> bool:
+        """Are its rows contiguous, and side by side?"""
+        return self.has_contiguous_rows and self.strides == (classes * self.step,)
 
     def holds_vectors(self, width: int) -> bool:
         """Is every run of `width` positions, from a multiple of `width`, one aligned vector?"""
         size = width * self.dtype.itemsize
         return (
             self.strides[-1] == self.dtype.itemsize
-            and (len(self.sizes) == 1 or self.sizes[-1] % width == 0)
+            and self._divides_into(width)
             and all(stride % size == 0 for stride in (*self.strides[:-1], self.step))
         )
 
     def repeats_over_vectors(self, width: int) -> bool:
-        return self.strides[-1] == 0 and (len(self.sizes) == 1 or self.sizes[-1] % width == 0)
+        return self.strides[-1] == 0 and self._divides_into(width)
+
+    def _divides_into(self, width: int) -> bool:
+        return not self.inner_sizes or self.inner_sizes[-1] % width == 0
 
 
 def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
@@ -62,38 +64,44 @@ def without(values: Shape, axis: int | None) -> Shape:
     return values if axis is None else values[:axis] + values[axis + 1 :]
 
 
-def lay_out(spec: Spec, positions: Shape, class_axis: int | None = None) -> Layout:
+def lay_out(
+    shape: Shape, strides: Shape, dtype: DType, positions: Shape, class_axis: int | None
+) -> Layout:
     """The layout of an array that, without its class axis, broadcasts to `positions`."""
-    shape, strides = without(spec.shape, class_axis), without(spec.strides, class_axis)
-    missing = len(positions) - len(shape)
-    strides = (0,) * missing + tuple(
-        stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)
-    )
-    axes = _merged_axes(positions, strides) or [(1, spec.dtype.itemsize)]
-    if len(axes) > _record.MAX_AXES:
+    step, row_bytes = 0, dtype.itemsize
+    if class_axis is not None:
+        step = strides[class_axis] if shape[class_axis] > 1 else row_bytes
+        row_bytes *= shape[class_axis]
+        shape, strides = without(shape, class_axis), without(strides, class_axis)
+
+    sizes: Shape = ()
+    merged: Shape = ()
+    for axis in range(-len(positions), 0):
+        if (size := positions[axis]) == 1:
+            continue
+        stride = strides[axis] if -axis <= len(shape) and shape[axis] > 1 else 0
+        if merged and merged[-1] == size * stride:
+            sizes, merged = (*sizes[:-1], sizes[-1] * size), (*merged[:-1], stride)
+        else:
+            sizes, merged = (*sizes, size), (*merged, stride)
+    if not merged or 0 in positions:
+        sizes, merged = (), (row_bytes,)
+    elif len(merged) > _record.MAX_AXES:
         raise ShapeError(
-            f"an array of shape {spec.shape} has more than {_record.MAX_AXES} axes that cannot be "
+            f"an array of shape {shape} has more than {_record.MAX_AXES} axes that cannot be "
             "merged. Pass np.broadcast_to(array, shape).copy()."
         )
-    if class_axis is None:
-        step = 0
-    else:
-        step = spec.strides[class_axis] if spec.shape[class_axis] > 1 else spec.dtype.itemsize
-    sizes, strides = zip(*axes, strict=True)
-    return Layout(spec.dtype, sizes, strides, step)
+    return Layout(dtype, sizes[1:], merged, step)
 
 
-def _merged_axes(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
-    axes: list[tuple[int, int]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if size == 0:
-            return []
-        if size == 1:
-            continue
-        if axes and axes[-1][1] == size * stride:
-            size *= axes.pop()[0]
-        axes.append((size, stride))
-    return axes
+def c_order_layout(dtype: DType, classes: int, inner: int) -> Layout:
+    """Of a contiguous array whose class axis is followed by `inner` positions."""
+    size = dtype.itemsize
+    if inner <= 1:
+        return Layout(dtype, (), (max(classes, 1) * size,), size if classes else 0)
+    if classes == 1:
+        return Layout(dtype, (), (size,), size)
+    return Layout(dtype, (inner,), (classes * inner * size, size), inner * size)
 
 
 def bits_of(value: float, dtype: DType) -> int:
@@ -103,10 +111,10 @@ def bits_of(value: float, dtype: DType) -> int:
 @functools.lru_cache(maxsize=1024)
 def encode(layout: Layout) -> _record.Words:
     """The OPERAND record for `layout`, with no address yet."""
-    dtype, axes = layout.dtype, len(layout.sizes)
+    dtype, axes = layout.dtype, len(layout.strides)
     operand = np.zeros((), _record.OPERAND)
     operand["itemsize"], operand["step"], operand["axes"] = dtype.itemsize, layout.step, axes
-    operand["sizes"][:axes], operand["strides"][:axes] = layout.sizes, layout.strides
+    operand["sizes"][1:axes], operand["strides"][:axes] = layout.inner_sizes, layout.strides
     if is_float(dtype):
         operand["kind"] = FLOAT_KINDS[dtype.name]
         operand["one"], operand["infinity"] = bits_of(1, dtype), bits_of(math.inf, dtype)

@@ -4,27 +4,29 @@ The products themselves are in `_projection`.
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 from rawmask._arrays import beside, float_dtype, namespace
-from rawmask._backends import Outcome
+from rawmask._catalogue import task_for
 from rawmask._device import Array, on_device
 from rawmask._dtypes import FLOAT64
 from rawmask._errors import DataError, ShapeError
 from rawmask._evaluate import REFUSALS, gather, make_call, named
-from rawmask._losses import cross_entropy_task, labelled_operands
+from rawmask._losses import labelled_operands
 from rawmask._masks import absent_input
 from rawmask._options import MEANS, VALUE_OPTIONS, IgnoreIndex, ValueOptions, integer
-from rawmask._problem import Call
-from rawmask._projection import Projection
+from rawmask._problem import Call, Task
+from rawmask._projection import Multiply, Projection
 from rawmask._record import MASKED, summary_field
 from rawmask._result import Loss, mean_value
 from rawmask._shapes import check_vector
 from rawmask._tape import record
 from rawmask._variable import is_watched, value_of
 
+FACTORS = ("input", "linear_weight", "linear_bias")
 _NAME = "linear_cross_entropy"
 
 
@@ -50,53 +52,93 @@ def linear_cross_entropy(
     >>> round(float(loss), 4)
     0.6931
     """
-    task = cross_entropy_task(-1, ignore_index, label_smoothing, z_loss)
+    task = task_for(
+        "cross_entropy",
+        {"ignore_index": ignore_index, "label_smoothing": label_smoothing, "z_loss": z_loss},
+    )
     factors = {"input": input, "linear_weight": linear_weight}
     if linear_bias is not None:
         factors["linear_bias"] = linear_bias
     operands = labelled_operands(input, target, class_weight) | {
         name: value_of(x) for name, x in factors.items()
     }
-    try:
-        if max_kept is not None and integer("max_kept", max_kept) < 0:
-            raise ValueError(f"max_kept is {max_kept}; expected 0 or more.")
-        arrays, settings, backend = gather(task, operands, options, VALUE_OPTIONS)
-        matrices = {name: arrays.pop(name) for name in factors}
-        logits_shape = _logits_shape(matrices, arrays["target"].shape)
-        arrays["input"] = absent_input(arrays["target"], logits_shape)
-        call = make_call(task, arrays, settings)
-    except REFUSALS as error:
-        raise named(_NAME, error) from None
-
-    counted = backend.count(call, _NAME)
-    labels, summary = counted.saved["labels"], counted.summary
-    if not on_device(labels):
-        _refuse_too_many(labels, max_kept, call.problem.positions)
+    call = LinearCall(task, operands, options, max_kept)
     wanted = [name for name, x in factors.items() if is_watched(x)]
-    with beside(labels), np.errstate(all="ignore"):
-        projection = Projection(
-            task, backend.name, matrices, call.arrays.get("class_weight"), labels, max_kept
-        )
-        weights = _row_weights(call, counted)
-        gains = weights * summary_field(summary, "scale")
-        # A reduced loss has one number upstream, so its gradients can be computed now, while each
-        # chunk's logits exist, and be scaled later. That saves a product.
-        is_reduced = settings.reduction != "none"
-        losses, gradients = projection.run(gains, wanted if is_reduced else [])
-        loss = _make_loss(call, summary, projection, weights * losses)
-    unclaimed = [gradients]
+    # A reduced loss has one number upstream, so its gradients can be computed now, while each
+    # chunk's logits exist, and be scaled later. That saves a product.
+    is_reduced = call.settings.reduction != "none"
+    loss, gradients = call.run(wanted if is_reduced else [])
+    unclaimed, names = [gradients], list(factors)
 
     def backward(upstream: Array) -> list[Array | None]:
-        with np.errstate(all="ignore"):
-            if is_reduced:  # the first call takes the stored gradients; a later one recomputes
-                found = unclaimed.pop() if unclaimed else projection.run(gains, wanted)[1]
-            else:
-                found = projection.run(gains * upstream.reshape(-1), wanted)[1]
-            projection.scale(found, upstream if is_reduced else 1.0)
-        return [found.get(name) for name in factors]
+        if is_reduced:  # the first call takes the stored gradients; a later one recomputes
+            found = unclaimed.pop() if unclaimed else call.run(wanted)[1]
+            call.projection.scale(found, upstream)
+        else:
+            found = call.run(wanted, upstream)[1]
+        return [found.get(name) for name in names]
 
     loss._node = record(list(factors.values()), loss.dtype, backward)
     return loss
+
+
+class LinearCall:
+    """Checks the arguments and counts the kept rows. `run` then multiplies."""
+
+    def __init__(
+        self,
+        task: Task,
+        operands: Mapping[str, Any],
+        options: Mapping[str, Any],
+        max_kept: int | None,
+        multiply: Multiply | None = None,
+    ) -> None:
+        try:
+            if max_kept is not None and integer("max_kept", max_kept) < 0:
+                raise ValueError(f"max_kept is {max_kept}; expected 0 or more.")
+            arrays, self.settings, backend = gather(task, operands, options, VALUE_OPTIONS)
+            matrices = {name: arrays.pop(name) for name in FACTORS if name in arrays}
+            logits_shape = _logits_shape(matrices, arrays["target"].shape)
+            arrays = {"input": absent_input(arrays["target"], logits_shape), **arrays}
+            self.counted = make_call(task, arrays, self.settings)
+        except REFUSALS as error:
+            raise named(_NAME, error) from None
+
+        with beside(arrays["target"]):
+            backend.count(self.counted, _NAME)
+            labels, class_weight = arrays["labels"], arrays.get("class_weight")
+            if not on_device(labels):
+                _refuse_too_many(labels, max_kept, self.counted.positions)
+            self.weights = _row_weights(self.counted)
+            self.projection = Projection(
+                task, backend, matrices, class_weight, labels, max_kept, multiply
+            )
+
+    def run(
+        self, wanted: Sequence[str], upstream: Array | None = None
+    ) -> tuple[Loss, dict[str, Array]]:
+        """The loss, and the `wanted` factors' gradients in at least float32."""
+        with beside(self.weights), np.errstate(all="ignore"):
+            gains = self.weights * summary_field(self.counted.arrays["summary"], "scale")
+            if upstream is not None:
+                gains = gains * upstream.reshape(-1)
+            losses, gradients = self.projection.run(gains, wanted)
+            return self._loss(self.weights * losses), gradients
+
+    def _loss(self, losses: Array) -> Loss:
+        xp, reduction = namespace(losses), self.settings.reduction
+        weight, count, invalid, divisor = (
+            summary_field(self.counted.arrays["summary"], name)
+            for name in ("weight", "count", "invalid", "divisor")
+        )
+        invalid = xp.asarray(invalid + self.projection.left_out.sum())
+        total = xp.where(invalid == 0, losses.sum(), math.nan)
+        if reduction == "none":
+            value = losses.reshape(self.counted.positions)
+        else:
+            value = mean_value(total, divisor, self.settings.empty) if reduction in MEANS else total
+        fields = {"total": total, "weight": weight, "count": count, "invalid": invalid}
+        return Loss(value=value.astype(self.projection.real), _reduction=reduction, **fields)
 
 
 def _logits_shape(matrices: dict[str, Array], labels: tuple[int, ...]) -> tuple[int, ...]:
@@ -127,27 +169,13 @@ def _refuse_too_many(labels: np.ndarray, max_kept: int | None, positions: tuple[
         )
 
 
-def _row_weights(call: Call, counted: Outcome) -> Array:
+def _row_weights(call: Call) -> Array:
     """What each row's loss is multiplied by in the total; 0 where it is masked."""
-    saved, sequences = counted.saved, call.problem.sequences
-    weights = (saved["labels"] != MASKED).astype(FLOAT64)
-    if "weights" in saved:
-        weights = namespace(weights).where(weights != 0, saved["weights"], 0.0)
+    arrays, sequences = call.arrays, call.sequences
+    is_kept = (arrays["labels"] != MASKED).reshape(call.positions)
+    weights = is_kept.astype(FLOAT64)
+    if "sample_weight" in arrays:
+        weights = namespace(is_kept).where(is_kept, arrays["sample_weight"].astype(FLOAT64), 0.0)
     if sequences and weights.size:
-        weights = (weights.reshape(sequences, -1) * saved["sequence_scales"][:, None]).reshape(-1)
-    return weights
-
-
-def _make_loss(call: Call, summary: Array, projection: Projection, losses: Array) -> Loss:
-    xp, settings = namespace(summary), call.settings
-    weight, count, invalid, divisor = (
-        summary_field(summary, name) for name in ("weight", "count", "invalid", "divisor")
-    )
-    invalid = xp.asarray(invalid + projection.left_out.sum())
-    total = xp.where(invalid == 0, losses.sum(), math.nan)
-    if settings.reduction == "none":
-        value = losses.reshape(call.problem.positions)
-    else:
-        value = mean_value(total, divisor, settings.empty) if settings.reduction in MEANS else total
-    fields = {"total": total, "weight": weight, "count": count, "invalid": invalid}
-    return Loss(value=value.astype(projection.real), _reduction=settings.reduction, **fields)
+        weights = weights.reshape(sequences, -1) * arrays["sequence_scales"][:, None]
+    return weights.reshape(-1)

@@ -8,21 +8,12 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from rawmask import _formulas as formulas
+from rawmask._catalogue import task_for
 from rawmask._evaluate import evaluate
-from rawmask._options import (
-    IgnoreIndex,
-    IgnoreValue,
-    Options,
-    ignored_indices,
-    ignored_values,
-    in_range,
-    integer,
-)
+from rawmask._options import IgnoreIndex, IgnoreValue, Options, ignored_values
 from rawmask._problem import Task
 from rawmask._result import Loss
 from rawmask._user_formulas import from_user
-from rawmask._variable import value_of
 
 
 def cross_entropy(
@@ -46,16 +37,16 @@ def cross_entropy(
     >>> round(float(loss), 4), int(loss.count), loss.grad.tolist()
     (0.6931, 1, [[0.5, -0.5], [0.0, 0.0]])
     """
-    task = cross_entropy_task(axis, ignore_index, label_smoothing, z_loss)
+    task = task_for(
+        "cross_entropy",
+        {
+            "axis": axis,
+            "ignore_index": ignore_index,
+            "label_smoothing": label_smoothing,
+            "z_loss": z_loss,
+        },
+    )
     return evaluate(task, labelled_operands(input, target, class_weight), options)
-
-
-def cross_entropy_task(
-    axis: int, ignore_index: IgnoreIndex, label_smoothing: float, z_loss: float
-) -> Task:
-    parameters = in_range("label_smoothing", label_smoothing, 1), in_range("z_loss", z_loss)
-    formula = formulas.SMOOTHED_CROSS_ENTROPY if label_smoothing else formulas.CROSS_ENTROPY
-    return Task(formula, ignored_indices(ignore_index), integer("axis", axis), parameters)
 
 
 def labelled_operands(input: Any, target: Any, class_weight: Any) -> dict[str, Any]:
@@ -79,8 +70,7 @@ def focal_loss(
     >>> round(float(focal_loss([[0.0, 0.0]], [1])), 4)
     0.1733
     """
-    parameters = in_range("gamma", gamma), 0.0
-    task = Task(formulas.FOCAL, ignored_indices(ignore_index), integer("axis", axis), parameters)
+    task = task_for("focal_loss", {"axis": axis, "ignore_index": ignore_index, "gamma": gamma})
     return evaluate(task, labelled_operands(input, target, class_weight), options)
 
 
@@ -92,7 +82,7 @@ def soft_cross_entropy(
     >>> round(float(soft_cross_entropy([[0.0, 0.0]], [[0.25, 0.75]])), 4)
     0.6931
     """
-    task = Task(formulas.SOFT_CROSS_ENTROPY, axis=integer("axis", axis))
+    task = task_for("soft_cross_entropy", {"axis": axis})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
@@ -102,7 +92,7 @@ def kl_divergence(input: Any, target: Any, *, axis: int = -1, **options: Unpack[
     >>> round(float(kl_divergence([[0.0, 0.0]], [[0.25, 0.75]])), 4)
     0.1308
     """
-    task = Task(formulas.KL_DIVERGENCE, axis=integer("axis", axis))
+    task = task_for("kl_divergence", {"axis": axis})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
@@ -115,7 +105,7 @@ def mse_loss(
     >>> float(mse_loss([1.0, 2.0, 3.0], [0.0, nan, 1.0], ignore_value=nan))
     2.5
     """
-    task = Task(formulas.SQUARED_ERROR, ignored_values(ignore_value))
+    task = task_for("mse_loss", {"ignore_value": ignore_value})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
@@ -127,7 +117,7 @@ def l1_loss(
     >>> float(l1_loss([1.0, 2.0, 3.0], [0.0, 0.0, 1.0], mask=[True, False, True]))
     1.5
     """
-    task = Task(formulas.ABSOLUTE_ERROR, ignored_values(ignore_value))
+    task = task_for("l1_loss", {"ignore_value": ignore_value})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
@@ -144,9 +134,7 @@ def huber_loss(
     >>> float(huber_loss([0.5, 3.0], [0.0, 0.0], reduction="sum"))
     2.625
     """
-    if in_range("delta", delta) == 0:
-        raise ValueError("delta is 0; expected a positive number.")
-    task = Task(formulas.HUBER, ignored_values(ignore_value), parameters=(float(delta), 0.0))
+    task = task_for("huber_loss", {"ignore_value": ignore_value, "delta": delta})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
@@ -158,7 +146,7 @@ def binary_cross_entropy(
     >>> round(float(binary_cross_entropy([0.25, 0.5], [0, 2], ignore_value=2)), 4)
     0.2877
     """
-    task = Task(formulas.BINARY_CROSS_ENTROPY, ignored_values(ignore_value))
+    task = task_for("binary_cross_entropy", {"ignore_value": ignore_value})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
@@ -180,8 +168,9 @@ def binary_cross_entropy_with_logits(
     operands = {"input": input, "target": target}
     if not isinstance(pos_weight, numbers.Number):
         operands["pos_weight"], pos_weight = pos_weight, 1.0
-    parameters = in_range("pos_weight", pos_weight), 0.0
-    task = Task(formulas.LOGISTIC, ignored_values(ignore_value), parameters=parameters)
+    task = task_for(
+        "binary_cross_entropy_with_logits", {"ignore_value": ignore_value, "pos_weight": pos_weight}
+    )
     return evaluate(task, operands, options)
 
 
@@ -201,8 +190,9 @@ def sigmoid_focal_loss(
     >>> round(float(sigmoid_focal_loss([0.0], [1.0], alpha=None)), 4)
     0.1733
     """
-    parameters = -1.0 if alpha is None else in_range("alpha", alpha, 1), in_range("gamma", gamma)
-    task = Task(formulas.SIGMOID_FOCAL, ignored_values(ignore_value), parameters=parameters)
+    task = task_for(
+        "sigmoid_focal_loss", {"ignore_value": ignore_value, "alpha": alpha, "gamma": gamma}
+    )
     return evaluate(task, {"input": input, "target": target}, options)
 
 
@@ -214,9 +204,8 @@ def masked_mean(
     >>> float(masked_mean([1.0, 2.0, 9.0], ignore_value=9))
     1.5
     """
-    task = Task(formulas.IDENTITY, ignored_values(ignore_value))
-    operands = {"input": input, "target": value_of(input)} if task.sentinels else {"input": input}
-    return evaluate(task, operands, options)
+    task = task_for("masked_mean", {"ignore_value": ignore_value})
+    return evaluate(task, {"input": input}, options)
 
 
 def pointwise_loss(function: Callable[[float, float], tuple[float, float]]) -> Callable[..., Loss]:

@@ -59,7 +59,8 @@ def _integers(function: str, name: str, value: Any) -> Array:
     array = as_array(value_of(value), name)
     if native(array.dtype) not in INTEGERS and array.size:
         raise TypeError(f"{function}: {name} has dtype {array.dtype}; expected integers.")
-    return array if array.size else array.astype(np.int64)
+    with beside(array):
+        return array if array.size else array.astype(np.int64)
 
 
 def denominator(
@@ -92,12 +93,13 @@ def denominator(
         elif native(target.dtype) in INTEGERS:
             task = task._replace(sentinels=ignored_indices(ignore_index))
         classes = () if class_weight is None else (arrays["class_weight"].size,)
-        arrays["input"] = absent_input(target, target.shape + classes)
+        arrays = {"input": absent_input(target, target.shape + classes), **arrays}
         call = make_call(task, arrays, settings)
     except REFUSALS as error:
         raise named("denominator", error) from None
-    summary = backend.count(call, "denominator").summary
-    with beside(summary):
+    with beside(target):
+        backend.count(call, "denominator")
+        summary = call.arrays["summary"]
         weight, invalid = summary_field(summary, "weight"), summary_field(summary, "invalid")
         return namespace(summary).where(invalid == 0, weight, np.nan)
 

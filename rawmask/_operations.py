@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -174,6 +174,7 @@ def log(x: Array) -> Any:
 @arithmetic
 def _where(condition: Array, a: Any, b: Any) -> Any:
     select = namespace(condition).where
+    condition = condition if condition.dtype.kind == "b" else condition != 0
     return (
         select(condition, a, b),
         None,
@@ -187,8 +188,6 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     condition = value_of(condition)
     if is_scalar(condition):
         condition = np.bool_(condition)  # which becomes an array, as CuPy requires
-    elif hasattr(condition, "dtype") and condition.dtype.kind != "b":
-        condition = condition != 0
     return _where(condition, a, b)
 
 
@@ -240,9 +239,14 @@ def _index_part(x: Array, part: Any) -> Any:
     return part if part.size else part.astype(np.int64)
 
 
-def _common_type(arrays: tuple[Array, ...]) -> list[Array]:
-    mixed = len({x.dtype for x in arrays}) > 1
-    return [widened(x) if mixed else x for x in arrays]
+def _joined(arrays: Sequence[Array], axis: int) -> Array:
+    xp = namespace(arrays[0])
+    if len({x.dtype for x in arrays}) > 1:
+        arrays = [widened(x) for x in arrays]
+    # For more than 8 arrays CuPy uploads a table of them, which a graph cannot capture.
+    while xp is not np and len(arrays) > 8:
+        arrays = [xp.concatenate(arrays[i : i + 8], axis) for i in range(0, len(arrays), 8)]
+    return xp.concatenate(arrays, axis)
 
 
 def _cut(axis: int, part: int | slice) -> Any:
@@ -251,14 +255,16 @@ def _cut(axis: int, part: int | slice) -> Any:
 
 @rearrangement
 def _stack(*arrays: Array, axis: int) -> Any:
-    value = namespace(arrays[0]).stack(_common_type(arrays), axis)
-    axis = normalize_axis_index(axis, value.ndim)
+    axis = normalize_axis_index(axis, arrays[0].ndim + 1)
+    if len({x.shape for x in arrays}) > 1:
+        raise ValueError("stack: all input arrays must have the same shape.")
+    value = _joined([x[(*[slice(None)] * axis, None)] for x in arrays], axis)
     return value, *(_cut(axis, index) for index in range(len(arrays)))
 
 
 @rearrangement
 def _concatenate(*arrays: Array, axis: int) -> Any:
-    value = namespace(arrays[0]).concatenate(_common_type(arrays), axis)
+    value = _joined(arrays, axis)
     axis = normalize_axis_index(axis, value.ndim)
     edges = itertools.accumulate((x.shape[axis] for x in arrays), initial=0)
     return value, *(_cut(axis, slice(*pair)) for pair in itertools.pairwise(edges))

@@ -4,8 +4,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -39,53 +38,61 @@ class Options(ValueOptions, total=False):
 
 
 VALUE_OPTIONS = frozenset(ValueOptions.__annotations__)
-# `_upstream` is internal: an array that multiplies the gradient, as on the tape.
-ALL_OPTIONS = frozenset(Options.__annotations__) | {"_upstream"}
+ALL_OPTIONS = frozenset(Options.__annotations__)
 
 
-@dataclass(slots=True)
-class Settings:
+class Settings(NamedTuple):
     """The checked options that are plain Python values."""
 
     reduction: str
     backend: str | None
-    denominator: float | None  # None also when it is an array
+    denominator: float  # negative if there is none, or if it is an array
     empty: float
     grad: bool
     grad_scale: float
 
 
-def check_options(options: Mapping[str, Any], known: frozenset[str]) -> Settings:
-    if not known.issuperset(options):
-        name = min(options.keys() - known)
-        known -= {"_upstream"}
-        close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-        advice = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(sorted(known))}."
-        raise TypeError(f"unknown option {name!r}. {advice}")
+def check_options(
+    options: Mapping[str, Any], known: frozenset[str], arrays: dict[str, Any]
+) -> Settings:
+    """The options that are arrays go to `arrays`."""
+    reduction, backend, denominator, empty, grad, grad_scale = "mean", None, -1.0, 0.0, False, 1.0
+    for name, value in options.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+            listed = ", ".join(sorted(known))
+            advice = f"Did you mean {close[0]}?" if close else f"It takes {listed}."
+            raise TypeError(f"unknown option {name!r}. {advice}")
+        if name == "grad":
+            grad = _flag(value) or grad
+        elif name == "reduction":
+            reduction = _choice(name, value, REDUCTIONS)
+        elif name == "empty":
+            empty = number(name, value)
+        elif name == "grad_scale":
+            grad_scale = number(name, value)
+        elif value is None:
+            continue
+        elif name == "backend":
+            backend = _choice(name, value, BACKENDS)
+        elif name == "denominator" and isinstance(value, numbers.Number | np.generic):
+            denominator = in_range(name, value)
+        else:
+            arrays[name], grad = value, grad or name == "grad_out"
 
-    reduction = _choice("reduction", options.get("reduction", "mean"), REDUCTIONS)
-    backend = options.get("backend")
-    if backend is not None:
-        _choice("backend", backend, BACKENDS)
+    if reduction not in MEANS and options.get("denominator") is not None:
+        raise ValueError(f"denominator goes with a mean, but reduction is {reduction!r}.")
+    if grad_scale != 1.0 and not grad:
+        raise ValueError("grad_scale is given but no gradient is asked for. Pass grad=True.")
+    return Settings(reduction, backend, denominator, empty, grad, grad_scale)
 
-    denominator = options.get("denominator")
-    if denominator is not None:
-        if reduction not in MEANS:
-            raise ValueError(f"denominator goes with a mean, but reduction is {reduction!r}.")
-        is_number = isinstance(denominator, numbers.Number | np.generic)
-        denominator = in_range("denominator", denominator) if is_number else None
 
-    grad = options.get("grad", False)
+def _flag(grad: Any) -> bool:
     if type(grad) is not bool and type(grad) is not np.bool_:
         raise TypeError(
             f"grad is {type(grad).__name__}; expected True or False. An array goes in grad_out."
         )
-    grad = bool(grad) or options.get("grad_out") is not None
-    grad_scale = number("grad_scale", options.get("grad_scale", 1.0))
-    if grad_scale != 1.0 and not grad:
-        raise ValueError("grad_scale is given but no gradient is asked for. Pass grad=True.")
-    empty = number("empty", options.get("empty", 0.0))
-    return Settings(reduction, backend, denominator, empty, grad, grad_scale)
+    return bool(grad)
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -1,32 +1,29 @@
 """The checked description of a call: everything about it that does not depend on the data.
 
-A training loop asks for the same few problems again and again, so they are cached.
+A training loop asks for the same few problems again and again, so they are cached. A new batch size
+has its shapes checked, and then finds the problem that the other sizes have.
 """
 
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rawmask import _shapes
+from rawmask._arrays import address_of
 from rawmask._device import Array
 from rawmask._dtypes import INTEGERS, DType, arithmetic_dtype
 from rawmask._errors import ShapeError
 from rawmask._formulas import Formula
-from rawmask._layout import (
-    Layout,
-    Shape,
-    Spec,
-    contiguous_strides,
-    encode,
-    lay_out,
-    sentinel_bits,
-    without,
-)
+from rawmask._layout import Layout, Shape, c_order_layout, encode, lay_out, sentinel_bits, without
 from rawmask._options import MEANS, Settings
-from rawmask._record import CALL, Words, set_operand, set_settings, words_of
+from rawmask._record import CALL, WORD_OF, Words, with_numbers, words_of
+
+# Up to this many classes, a backward pass computes a row's statistics again. That moves fewer
+# bytes than saving them.
+SHORT_ROW = 96
 
 
 class Task(NamedTuple):
@@ -38,136 +35,132 @@ class Task(NamedTuple):
     parameters: tuple[float, float] = (0.0, 0.0)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Problem:
+    """All that decides which kernels run. The number of positions is no part of it."""
+
     formula: Formula
     dtype: DType
     real: DType  # the type of the arithmetic
-    shape: Shape
     axis: int | None
     classes: int  # 0 for a pointwise loss
-    positions: Shape
-    size: int  # the number of positions
     reduction: str
-    sentinels: tuple[float, ...]
+    has_sentinels: bool
+    keeps_all: bool  # so a mean's divisor is the number of positions
     channels_last: bool  # a new gradient keeps the input's contiguous rows
     layouts: dict[str, Layout]
-    record: Words  # a CALL without addresses
+    record: Words  # a CALL without addresses and sizes
+
+
+class Call:
+    """A problem with its data: what a backend is given.
+
+    A backend needs only the addresses in the record. Where it finds none for an output, it
+    allocates one and attaches it.
+    """
+
+    __slots__ = ("arrays", "has_denominator", "positions", "problem", "record", "size")
+
+    def __init__(self, described: "Described", settings: Settings, arrays: dict[str, Any]) -> None:
+        """`arrays` go by their names in the record, to which the caller writes their addresses."""
+        self.problem, self.positions, self.size, length = described
+        _, _, denominator, empty, _, grad_scale = settings
+        self.record = with_numbers(
+            self.problem.record, self.size, length, denominator, empty, grad_scale
+        )
+        self.arrays, self.has_denominator = arrays, denominator >= 0 or "denominator" in arrays
+
+    def attach(self, name: str, array: Array) -> None:
+        self.arrays[name], self.record[WORD_OF[name]] = array, address_of(array)
 
     @property
     def sequences(self) -> int:
-        return self.positions[0] if self.reduction == "sequence_mean" else 0
+        return self.positions[0] if self.problem.reduction == "sequence_mean" else 0
 
 
-@dataclass(slots=True)
-class Call:
-    """A problem with its data: what a backend is given."""
-
-    problem: Problem
-    arrays: dict[str, Array]  # by their names in the CALL record
-    settings: Settings
-
-    def new_record(self, template: Words) -> Words:
-        """A copy of the problem's record, with the settings written in."""
-        record, settings = template[:], self.settings
-        denominator = -1.0 if settings.denominator is None else settings.denominator
-        set_settings(record, denominator, settings.empty, settings.grad_scale)
-        return record
+# The problem, the positions' shape, their number, and a sequence's length.
+Described = tuple[Problem, Shape, int, int]
 
 
 @functools.lru_cache(maxsize=512)
-def describe(
-    task: Task, reduction: str, c_order_gradient: bool, *arrays: tuple[str, Shape, Shape, DType]
-) -> Problem:
-    specs = {name: Spec(shape, strides, dtype) for name, shape, strides, dtype in arrays}
-    input = specs["input"]
-    axis = None if task.axis is None else _shapes.class_axis(input.shape, task.axis)
-    classes = 0 if axis is None else input.shape[axis]
-    positions = without(input.shape, axis)
-    if reduction == "sequence_mean" and not positions:
-        raise ShapeError("reduction='sequence_mean' needs positions with at least one axis.")
+def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType]) -> Described:
+    """Each array is given by its name, shape, strides and dtype. The input comes first."""
+    input = arrays[0][1]
+    axis = None if task.axis is None else _shapes.class_axis(input, task.axis)
+    positions = without(input, axis)
+    size = length = math.prod(positions)
+    if reduction == "sequence_mean":
+        if not positions:
+            raise ShapeError("reduction='sequence_mean' needs positions with at least one axis.")
+        length = math.prod(positions[1:])
 
-    layouts = _lay_out_arguments(specs, task.formula, positions, axis)
-    channels_last = (
-        classes > 1
-        and axis != len(positions)
-        and layouts["input"].has_contiguous_rows
-        and not c_order_gradient
-    )
-    shape, gradient_axis = input.shape, axis
-    if channels_last:
-        shape, gradient_axis = (*positions, classes), len(positions)
-    gradient = Spec(shape, contiguous_strides(shape, input.dtype.itemsize), input.dtype)
-    layouts["gradient"] = lay_out(gradient, positions, gradient_axis)
-
-    return Problem(
-        formula=task.formula,
-        dtype=input.dtype,
-        real=arithmetic_dtype(input.dtype),
-        shape=input.shape,
-        axis=axis,
-        classes=classes,
-        positions=positions,
-        size=math.prod(positions),
-        reduction=reduction,
-        sentinels=task.sentinels,
-        channels_last=channels_last,
-        layouts=layouts,
-        record=_encode_call(task, reduction, positions, classes, layouts),
-    )
+    layouts = []
+    for name, shape, strides, dtype in arrays:
+        class_axis = axis if name == "input" else _checked(name, shape, dtype, task, input, axis)
+        layouts.append((name, lay_out(shape, strides, dtype, positions, class_axis)))
+    classes, inner = (0, 1) if axis is None else (input[axis], math.prod(input[axis + 1 :]))
+    problem = _problem(task, reduction, axis, classes, inner, *layouts)
+    return problem, positions, size, length or 1
 
 
-def _lay_out_arguments(
-    specs: dict[str, Spec], formula: Formula, positions: Shape, axis: int | None
-) -> dict[str, Layout]:
-    input = specs["input"]
-    layouts = {}
-    for name, spec in specs.items():
-        class_axis = None
-        if name == "input":
-            class_axis = axis
-        elif name == "target" and formula.has_labels:
-            assert axis is not None
-            _check_label_dtype(spec, input)
-            _shapes.check_labels(input.shape, spec.shape, axis)
-        elif name == "target":
-            _shapes.check_same(input.shape, spec.shape)
-            class_axis = axis
-        elif name == "class_weight":
-            assert axis is not None
-            _shapes.check_vector(name, spec.shape, input.shape[axis], "class")
-            class_axis = 0
-        elif name == "pos_weight":
-            if spec.shape not in ((), positions):
-                last = positions[-1] if positions else 1
-                _shapes.check_vector(name, spec.shape, last, "index of the last axis")
-        elif name == "denominator":
-            if spec.shape:
-                raise ShapeError(f"denominator has shape {spec.shape}; expected one number.")
-        elif name != "upstream":
-            _shapes.check_per_position(name, spec.shape, positions)
-        layouts[name] = lay_out(spec, positions or (1,), class_axis)
-    return layouts
+def _checked(
+    name: str, shape: Shape, dtype: DType, task: Task, input: Shape, axis: int | None
+) -> int | None:
+    """Check an argument against the input. Returns its class axis, if it has one."""
+    positions = without(input, axis)
+    if name == "target" and task.formula.has_labels:
+        assert axis is not None
+        _check_label_dtype(shape, dtype, input)
+        _shapes.check_labels(input, shape, axis)
+    elif name in ("target", "gradient"):
+        _shapes.check_same(input, shape)
+        return axis
+    elif name == "class_weight":
+        assert axis is not None
+        _shapes.check_vector(name, shape, input[axis], "class")
+        return 0
+    elif name == "pos_weight":
+        if shape not in ((), positions):
+            last = positions[-1] if positions else 1
+            _shapes.check_vector(name, shape, last, "index of the last axis")
+    elif name == "denominator":
+        if shape:
+            raise ShapeError(f"denominator has shape {shape}; expected one number.")
+    elif name != "upstream":
+        _shapes.check_per_position(name, shape, positions)
+    return None
 
 
-def _check_label_dtype(labels: Spec, input: Spec) -> None:
-    is_empty_list = 0 in labels.shape and labels.shape != input.shape  # which NumPy makes float
-    if labels.dtype not in INTEGERS and not is_empty_list:
+def _check_label_dtype(shape: Shape, dtype: DType, input: Shape) -> None:
+    # NumPy makes an empty list float.
+    if dtype not in INTEGERS and not (0 in shape and shape != input):
         raise TypeError(
-            f"target has dtype {labels.dtype}; expected integer labels. Cast them with "
+            f"target has dtype {dtype}; expected integer labels. Cast them with "
             "target.astype(np.int64), or use soft_cross_entropy for probabilities."
         )
 
 
-def _encode_call(
-    task: Task, reduction: str, positions: Shape, classes: int, layouts: dict[str, Layout]
-) -> Words:
+@functools.lru_cache(maxsize=512)
+def _problem(
+    task: Task,
+    reduction: str,
+    axis: int | None,
+    classes: int,
+    inner: int,
+    *named_layouts: tuple[str, Layout],
+) -> Problem:
+    """`inner` is the number of positions after the class axis."""
+    layouts, formula = dict(named_layouts), task.formula
+    dtype = layouts["input"].dtype
+    channels_last = classes > 1 and inner > 1 and layouts["input"].has_contiguous_rows
+    layouts.setdefault("gradient", c_order_layout(dtype, classes, 1 if channels_last else inner))
+    keeps_all = not (
+        formula.has_labels or task.sentinels or "mask" in layouts or "sample_weight" in layouts
+    )
+
     call = np.zeros((), CALL)
-    call["positions"], call["classes"] = math.prod(positions), classes
-    call["has_labels"] = task.formula.has_labels
-    sequence = positions[1:] if reduction == "sequence_mean" else positions
-    call["sequence_length"] = max(1, math.prod(sequence))
-    call["averages"] = reduction in MEANS
+    call["classes"], call["has_labels"] = classes, formula.has_labels
+    call["averages"], call["keeps_all"] = reduction in MEANS, keeps_all and reduction == "mean"
     with np.errstate(over="ignore"):
         call["parameters"] = call["parameters32"] = task.parameters
     if task.sentinels:
@@ -177,5 +170,19 @@ def _encode_call(
         call["ignores_nan"] = any(x != x for x in task.sentinels)
     record = words_of(call)
     for name, layout in layouts.items():
-        set_operand(record, name, encode(layout))
-    return record
+        operand = encode(layout)
+        record[WORD_OF[name] : WORD_OF[name] + len(operand)] = operand
+
+    return Problem(
+        formula=formula,
+        dtype=dtype,
+        real=arithmetic_dtype(dtype),
+        axis=axis,
+        classes=classes,
+        reduction=reduction,
+        has_sentinels=bool(task.sentinels),
+        keeps_all=keeps_all,
+        channels_last=channels_last,
+        layouts=layouts,
+        record=record,
+    )

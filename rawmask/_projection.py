@@ -4,49 +4,57 @@ For each chunk: gather the rows, multiply them with BLAS, let the softmax loop t
 their gradient in place, and multiply that back. No step reads a device value.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rawmask._arrays import float_dtype, namespace
-from rawmask._backends.rounding import divide_up
+from rawmask._backends import Backend
+from rawmask._backends.rounding import divide_up, round_up
 from rawmask._device import Array, get_device, on_device
-from rawmask._dtypes import FLOAT32, FLOAT64, bfloat16
-from rawmask._evaluate import evaluate
+from rawmask._dtypes import FLOAT32, FLOAT64, DType, is_half
+from rawmask._evaluate import make_call
 from rawmask._losses import labelled_operands
+from rawmask._options import Settings
 from rawmask._problem import Task
 from rawmask._record import MASKED
 
 CHUNK_BYTES = 2**27  # of logits
-BLOCK_BYTES = 2**24  # of the weight's gradient, added at a time
+CHUNK_ROWS = 2048  # on a GPU: fewer would not pay for a pass over the weight's gradient
+BLOCK_BYTES = 2**24  # of the weight's gradient, which NumPy adds at a time
+ALIGNED_CLASSES = 8  # tensor cores want rows of a multiple of this
+
+# (left, right, out, accumulate): `out = left @ right`, or `+=`.
+Multiply = Callable[[Array, Array, Array, bool], None]
+
+_EACH_ROW = Settings("none", None, -1.0, 0.0, False, 1.0)
 
 
 class Projection:
     def __init__(
         self,
         task: Task,
-        backend: str,
+        backend: Backend,
         matrices: dict[str, Array],
         class_weight: Array | None,
         labels: Array,
         max_kept: int | None,
+        multiply: Multiply | None,
     ) -> None:
         """`labels` is what the counting pass left: a label, MASKED or BAD for each row."""
         self.task, self.backend = task._replace(sentinels=(MASKED,)), backend
         self.matrices, self.class_weight, self.labels = matrices, class_weight, labels
         self.xp, self.rows = namespace(labels), labels.size
+        self.multiply = multiply or (_multiply if self.xp is np else get_device().multiply)
         dtypes = {float_dtype(matrix, name) for name, matrix in matrices.items()}
         self.real = FLOAT64 if FLOAT64 in dtypes else FLOAT32
-        # cuBLAS multiplies bfloat16 from sm_80 on. float16 could overflow in a chunk's sums, and
-        # NumPy has no fast product for either.
-        is_narrow = (
-            on_device(labels)
-            and all(x.name == "bfloat16" for x in dtypes)
-            and get_device().properties().architecture >= 80
-        )
-        self.dtype = bfloat16() if is_narrow else self.real
+        self.dtype = dtypes.pop() if on_device(labels) and _suit_tensor_cores(dtypes) else self.real
+        # float16 has too little range for logits, and for their gradient unless that is scaled.
+        self.is_float16 = self.dtype.name == "float16"
+        self.logits_dtype = FLOAT32 if self.is_float16 else self.dtype
         self.order, self.left_out = self._compact(labels != MASKED, max_kept)
 
     def _compact(self, is_kept: Array, max_kept: int | None) -> tuple[Array, Array]:
@@ -67,6 +75,8 @@ class Projection:
         """Each row's loss, and the `wanted` matrices' gradients of `sum(gains * losses)`."""
         xp, input = self.xp, self.matrices["input"]
         weight = self.matrices["linear_weight"].astype(self.dtype, copy=False)
+        if not (weight.flags.c_contiguous or weight.flags.f_contiguous):
+            weight = xp.ascontiguousarray(weight)
         (classes, features), gradients = weight.shape, {}
         # One row more, which spare slots write to.
         losses = xp.zeros(self.rows + 1, self.real)
@@ -78,45 +88,79 @@ class Projection:
         if "linear_weight" in wanted:
             allocate = xp.empty if self.order.size else xp.zeros  # the first chunk overwrites it
             gradients["linear_weight"] = allocate(weight.shape, self.real)
+        if xp is not np:  # if rows were left out the gradients would be wrong, so they become NaN
+            gains = xp.where(self.left_out.any(), math.nan, gains)
+        boost = self._float16_boost(gains) if self.is_float16 and wanted and self.rows else 1
 
-        buffer = None
-        for number, order in enumerate(self._chunks(classes)):
-            buffer = xp.empty((order.size, classes), self.dtype) if buffer is None else buffer
+        # On a GPU the rows are padded, and the classes past the last multiple multiplied apart.
+        multiple = 1 if xp is np else ALIGNED_CLASSES
+        edges = sorted({0, classes - classes % multiple, classes})
+        parts = [slice(*pair) for pair in itertools.pairwise(edges)]
+        chunks = self._chunks(weight, "linear_weight" in wanted)
+        shape = max(map(len, chunks), default=0), round_up(classes, multiple)
+        buffer = xp.empty(shape, self.logits_dtype)[:, :classes]
+        narrow = xp.empty(shape, self.dtype)[:, :classes] if self.is_float16 and wanted else None
+
+        for number, order in enumerate(chunks):
             rows, is_used = xp.minimum(order, self.rows - 1), order < self.rows
-            hidden = self._gather(rows, is_used)
-            logits = xp.matmul(hidden, weight.T, out=buffer[: order.size])
+            hidden, logits = self._gather(rows, is_used), buffer[: order.size]
+            for part in parts:
+                self.multiply(hidden, weight[part].T, logits[:, part], False)
             if "linear_bias" in self.matrices:
-                logits += self.matrices["linear_bias"].astype(self.dtype, copy=False)
+                logits += self.matrices["linear_bias"].astype(logits.dtype, copy=False)
             labels = xp.where(is_used, self.labels[rows], MASKED)
-            losses[order] = self._softmax(logits, labels, gains[rows] if wanted else None)
+            losses[order] = self._softmax(logits, labels, gains[rows] * boost if wanted else None)
 
-            if "input" in wanted:
-                d_input[order] = (logits @ weight).astype(self.real, copy=False)
             if "linear_bias" in wanted:
                 gradients["linear_bias"] += logits.sum(axis=0, dtype=self.real)
-            if "linear_weight" in wanted:
-                self._accumulate(gradients["linear_weight"], logits.T, hidden, is_first=number == 0)
+            if narrow is not None:
+                narrow[: order.size] = logits
+                logits = narrow[: order.size]
+            if "input" in wanted:
+                d_hidden = xp.empty(hidden.shape, self.real)
+                for part in parts:
+                    self.multiply(logits[:, part], weight[part], d_hidden, part.start > 0)
+                d_input[order] = d_hidden
+            for part in parts if "linear_weight" in wanted else ():
+                d_weight = gradients["linear_weight"][part]
+                self.multiply(logits[:, part].T, hidden, d_weight, number > 0)
+        if self.is_float16:
+            self.scale(gradients, 1 / boost)
+        if "input" in wanted and self.order.size < self.rows and xp is not np:
+            gradients["input"] += xp.where(self.left_out, math.nan, 0).reshape(*input.shape[:-1], 1)
         return xp.where(self.left_out, math.nan, losses[:-1]), gradients
 
     def scale(self, gradients: dict[str, Array], upstream: Any) -> None:
-        """Multiply in place. If rows were left out the gradients are wrong, so they become NaN."""
+        """Multiply in place."""
         xp = self.xp
         if xp is np and upstream == 1:
             return
-        factor = (xp.where(self.left_out.any(), math.nan, 1.0) * upstream).astype(self.real)
-        for name, gradient in gradients.items():
-            if name == "input":  # masked rows stay 0 even for a NaN
-                by_row = xp.where(self.labels != MASKED, factor, 0)
-                gradient *= by_row.reshape(*gradient.shape[:-1], 1)
-            else:
-                gradient *= factor
+        with np.errstate(all="ignore"):
+            for name, gradient in gradients.items():
+                if name == "input":  # masked rows stay 0 even for a NaN
+                    by_row = xp.where(self.labels != MASKED, upstream, 0).astype(self.real)
+                    gradient *= by_row.reshape(*gradient.shape[:-1], 1)
+                else:
+                    gradient *= upstream
 
-    def _chunks(self, classes: int) -> Iterator[Array]:
+    def _float16_boost(self, gains: Array) -> Array:
+        """What brings the logits' gradient, whatever it is, up to about 2^10 at the most."""
+        xp, (_, z_loss) = self.xp, self.task.parameters
+        bound = 1 + 2**10 * z_loss
+        for factor in (gains, self.class_weight):
+            if factor is not None:
+                factor = abs(factor.astype(FLOAT64))
+                bound = bound * xp.where(xp.isfinite(factor), factor, 0).max()
+        return xp.where(bound > 2**-100, 2**10 / bound, 1).astype(FLOAT32)
+
+    def _chunks(self, weight: Array, adds_up_gradient: bool) -> list[Array]:
         """Of equal size, so that none is too small for BLAS to be efficient."""
-        most = max(1, CHUNK_BYTES // (classes * self.dtype.itemsize))
-        if slots := self.order.size:
-            size = divide_up(slots, divide_up(slots, most))
-            yield from (self.order[start : start + size] for start in range(0, slots, size))
+        slots, row_bytes = self.order.size, len(weight) * self.logits_dtype.itemsize
+        number = divide_up(slots, max(1, CHUNK_BYTES // row_bytes))
+        if adds_up_gradient and self.xp is not np:  # but none larger than that gradient, for this
+            as_large = max(1, weight.size * self.real.itemsize // row_bytes)
+            number = min(number, max(slots // CHUNK_ROWS, divide_up(slots, as_large)))
+        return [self.order[i * slots // number : (i + 1) * slots // number] for i in range(number)]
 
     def _gather(self, rows: Array, is_used: Array) -> Array:
         input = self.matrices["input"]
@@ -134,23 +178,27 @@ class Projection:
 
     def _softmax(self, logits: Array, labels: Array, gains: Array | None) -> Array:
         """The rows' losses. With `gains`, the logits become their gradient."""
-        options = {"reduction": "none", "backend": self.backend}
+        arrays = labelled_operands(logits, labels, self.class_weight)
         if gains is not None:
-            options |= {"grad_out": logits, "_upstream": gains}
-        operands = labelled_operands(logits, labels, self.class_weight)
-        return evaluate(self.task, operands, options).value
+            arrays |= {"gradient": logits, "upstream": gains}
+        call = make_call(self.task, arrays, _EACH_ROW)
+        self.backend.forward(call, with_gradient=gains is not None, for_backward=False)
+        return arrays["values"]
 
-    def _accumulate(self, total: Array, left: Array, right: Array, is_first: bool) -> None:
-        """`total += left @ right`. On the CPU, in blocks, which saves an array of that size."""
-        if is_first and self.dtype == self.real:
-            self.xp.matmul(left, right, out=total)
-        elif self.xp is not np:  # cuBLAS would copy a block of a transposed matrix
-            product = (left @ right).astype(self.real, copy=False)
-            if is_first:
-                total[...] = product
-            else:
-                total += product
-        else:
-            step = max(1, BLOCK_BYTES // max(1, total[0].nbytes))
-            for start in range(0, len(total), step):
-                total[start : start + step] += left[start : start + step] @ right
+
+def _suit_tensor_cores(dtypes: set[DType]) -> bool:
+    """cuBLAS multiplies bfloat16 only from sm_80 on."""
+    dtype, *others = dtypes
+    if others or not is_half(dtype):
+        return False
+    return dtype.name == "float16" or get_device().properties().architecture >= 80
+
+
+def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
+    """It adds in blocks, which saves an array of the size of `out`."""
+    if not accumulate:
+        np.matmul(left, right, out=out)
+        return
+    step = max(1, BLOCK_BYTES // max(1, out[0].nbytes))
+    for start in range(0, len(out), step):
+        out[start : start + step] += left[start : start + step] @ right

@@ -6,7 +6,6 @@ means that an array is absent.
 
 import array
 import struct
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +20,7 @@ UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(6)
 # What a position's mask, sentinels and weight make of it.
 DROPPED, KEPT, BAD_DATA = range(3)
 
-# What the counting pass stores in place of a label.
+# What stands in place of the label of a position that is not kept.
 MASKED, BAD = -1, -2
 
 
@@ -40,7 +39,7 @@ OPERAND = _record(
     ("infinity", "u8"),  # magnitudes above these bits are NaN
     ("step", "i8"),  # bytes from one class to the next
     ("axes", "i8"),
-    ("sizes", "i8", (MAX_AXES,)),
+    ("sizes", "i8", (MAX_AXES,)),  # the first is left 0: no address depends on it
     ("strides", "i8", (MAX_AXES,)),  # in bytes
 )
 
@@ -61,56 +60,58 @@ CALL = _record(
     ("gradient", OPERAND),
     # Contiguous outputs and scratch. "Real" is float64 for float64 input, otherwise float32.
     ("summary", "i8"),  # one SUMMARY
-    ("partials", "i8"),  # a PARTIAL for each block or chunk
+    ("value", "i8"),  # one real: the reduced loss
     ("values", "i8"),  # a real for each position, for reduction="none"
-    ("labels", "i8"),  # an int32 for each position of a class loss: its label, MASKED or BAD
-    ("weights", "i8"),  # a float64 for each position of a class loss: its sample weight
+    ("labels", "i8"),  # from the counting pass, an int32 for each row: its label, MASKED or BAD
     ("sequence_scales", "i8"),  # a float64 for each sequence: 1 / its weight
     ("slopes", "i8"),  # SLOPE_FIELDS reals for each row, saved for the backward pass
+    ("ticket", "i8"),  # a uint64 that counts the GPU blocks that have finished
+    ("partials", "i8"),  # a PARTIAL for each block or chunk
     ("piece_results", "i8"),  # what the pieces of a split row or sequence found
-    # The problem.
+    # What may change from call to call.
     ("positions", "i8"),
+    ("sequence_length", "i8"),
+    ("fixed_denominator", "f8"),  # negative for none
+    ("empty", "f8"),
+    ("grad_scale", "f8"),
+    # The problem.
     ("classes", "i8"),  # 0 for a pointwise loss
     ("has_labels", "i8"),
-    ("sequence_length", "i8"),
     ("averages", "i8"),
+    ("keeps_all", "i8"),  # a mean whose divisor is the number of positions
     ("sentinel_count", "i8"),
     ("sentinels", "u8", (9,)),  # as the target's bits; a sentinel of 0.0 brings -0.0 along
     ("ignores_nan", "i8"),
     ("parameters", "f8", (2,)),  # the formula's
     ("parameters32", "f4", (2,)),  # so that no GPU loop has to convert them
-    ("fixed_denominator", "f8"),  # negative for none
-    ("empty", "f8"),
-    ("grad_scale", "f8"),
-    # How this launch divides the work.
+    # How the backend divides the work, from here to the end.
     ("replay", "i8"),  # a backward pass: write the gradient, and nothing else
-    ("chunk", "i8"),  # positions in one partial sum on the CPU; the length of a piece on a GPU
+    ("chunk", "i8"),  # positions in one partial sum on the CPU; a piece of a row on a GPU
+    ("counting_chunk", "i8"),  # positions that are counted together
     # On the CPU only.
-    ("counting_chunk", "i8"),
     ("tile_width", "i8"),  # positions in a tile of the columns loop
     ("is_cleared", "i8"),  # the gradient holds zeros already
     # On a GPU only.
-    ("partial_count", "i8"),
-    ("pieces", "i8"),  # that a row or a sequence is split into
+    ("counting_pieces", "i8"),  # that a sequence is split into
+    ("counts_in_vectors", "i8"),  # only a byte mask can drop a position, and it is aligned
+    ("pieces", "i8"),  # that a row is split into
     ("team", "i8"),  # threads that share a row
-    ("cache_bytes", "i8"),  # shared memory for each team
+    ("cache_bytes", "i8"),  # shared memory for each team; in cross_entropy.cu, for each thread
     ("vectorised", "i8"),  # the layouts allow 16-byte accesses
 )
 
 SUMMARY = _record(
-    ("value", "f8"),
+    ("value", "f8"),  # room for the CALL's `value`, which may be a float32
     ("total", "f8"),
     ("weight", "f8"),
     ("divisor", "f8"),
     ("scale", "f8"),  # d value / d total
     ("count", "i8"),
     ("invalid", "i8"),
-    ("value32", "f4"),
-    ("ticket", "u4"),  # GPU blocks that have finished
 )
 
 # On the CPU, which raises for bad data, `invalid` is 1 + the first bad position instead.
-PARTIAL = _record(("sum", "f8"), ("count", "i8"), ("invalid", "i8"))
+PARTIAL = _record(("total", "f8"), ("weight", "f8"), ("count", "i8"), ("invalid", "i8"))
 
 SLOPE_FIELDS = 4  # reals in a row's Slope
 STATISTICS_FIELDS = 8  # reals in the statistics of a piece of a split row
@@ -122,30 +123,30 @@ PARTIAL_WORDS = PARTIAL.itemsize // 8
 # operand's first word is its address.
 Words: TypeAlias = "array.array[int]"
 WORD_OF = {name: offset // 8 for name, (_, offset) in CALL.fields.items()}
-_SETTINGS = struct.Struct("ddd")  # fixed_denominator, and the two fields after it
-_SUMMARY_FIELDS = {
-    name: (dtype, offset // dtype.itemsize) for name, (dtype, offset) in SUMMARY.fields.items()
-}
+SCHEDULE = slice(WORD_OF["replay"], None)
+_NUMBERS, _NUMBERS_OFFSET = struct.Struct("qqddd"), 8 * WORD_OF["positions"]
 
 
 def words_of(record: np.ndarray) -> Words:
     return array.array("q", record.tobytes())
 
 
-def set_fields(record: Words, fields: Mapping[str, int]) -> None:
-    for name, value in fields.items():
-        record[WORD_OF[name]] = value
+def schedule(**fields: int) -> Words:
+    """The words for `record[SCHEDULE]`."""
+    return array.array(
+        "q", [fields.get(name, 0) for name in CALL.names[CALL.names.index("replay") :]]
+    )
 
 
-def set_operand(record: Words, name: str, operand: Words) -> None:
-    record[WORD_OF[name] : WORD_OF[name] + len(operand)] = operand
+def with_numbers(template: Words, *numbers: float) -> Words:
+    """A copy, with `positions` and the four fields after it."""
+    record = template[:]
+    _NUMBERS.pack_into(record, _NUMBERS_OFFSET, *numbers)
+    return record
 
 
-def set_settings(record: Words, denominator: float, empty: float, grad_scale: float) -> None:
-    _SETTINGS.pack_into(record, 8 * WORD_OF["fixed_denominator"], denominator, empty, grad_scale)
-
-
-def summary_field(summary: Array, name: str) -> Array:
+def summary_field(summary: Array, name: str, dtype: Any = None) -> Array:
     """A 0-d view of one field of a SUMMARY that is held as float64 words."""
-    dtype, index = _SUMMARY_FIELDS[name]
-    return summary.view(dtype)[index, ...]
+    declared, offset = SUMMARY.fields[name]
+    dtype = declared if dtype is None else dtype
+    return summary.view(dtype)[offset // dtype.itemsize, ...]

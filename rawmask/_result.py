@@ -9,7 +9,7 @@ import numpy as np
 
 from rawmask._arrays import as_arrays, beside, namespace, to_host
 from rawmask._device import Array
-from rawmask._dtypes import FLOAT32, FLOAT64
+from rawmask._dtypes import FLOAT32, FLOAT64, DType
 from rawmask._errors import DataError
 from rawmask._options import number
 from rawmask._record import summary_field
@@ -29,8 +29,8 @@ class _FromSummary:
     def __get__(self, loss: Loss | None, owner: type) -> Any:
         if loss is None:
             return self
-        name = "value32" if self.name == "value" and loss._is_float32 else self.name
-        view = vars(loss)[self.name] = summary_field(loss._summary, name)
+        dtype = loss._real if self.name == "value" else None
+        view = vars(loss)[self.name] = summary_field(loss._summary, self.name, dtype)
         return view
 
 
@@ -56,7 +56,7 @@ class Loss(Variable):
     _node: Node | None = None
     _reduction: str
     _summary: Array
-    _is_float32: bool
+    _real: DType
 
     def __init__(self, **fields: Any) -> None:
         self.__dict__ = fields

@@ -55,7 +55,7 @@ def check_same(input: Shape, target: Shape) -> None:
 
 def check_per_position(name: str, shape: Shape, positions: Shape) -> None:
     """A mask or weight has the positions' number of axes, each of full size or of size 1."""
-    if len(shape) == len(positions) and _fits(shape, positions):
+    if shape == positions or (len(shape) == len(positions) and _fits(shape, positions)):
         return
     placements = [
         f"{name}[{', '.join(':' if axis in kept else 'None' for axis in range(len(positions)))}]"

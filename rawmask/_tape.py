@@ -19,6 +19,7 @@ from rawmask._arrays import (
     is_scalar,
     namespace,
     scalar_beside,
+    zeros_like,
 )
 from rawmask._device import Array
 from rawmask._dtypes import DType, arithmetic_dtype, is_float
@@ -84,9 +85,7 @@ class Tape:
             found = _backpropagate(root, seed, set(wanted))
             claimed = {id(_owner(seed))}
             return [
-                _unshared(found[node], claimed)
-                if node in found
-                else namespace(x.value).zeros(x.shape, x.dtype)
+                _unshared(found[node], claimed) if node in found else zeros_like(x.value)
                 for x, node in zip(variables, wanted, strict=True)
             ]
 

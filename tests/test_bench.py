@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bench import __main__ as command
-from bench import contenders, gpu_report, measure
+from bench import contenders, gpu_report, host_path, measure
 from bench.cases import CPU_SUITE, GPU_SUITE, Case
 from tests import backends
 
@@ -34,7 +34,8 @@ class OneCall:
 def test_pytorch_and_array_expressions_agree_with_rawmask(case):
     pytest.importorskip("torch")
     result = measure.measure(case, ["cpu"], ["torch"], 2, OneCall())
-    assert "PyTorch" in [row["name"] for row in result["contenders"]] and not result["left_out"]
+    assert {"PyTorch", "rawmask.torch"} <= {row["name"] for row in result["contenders"]}
+    assert not result["left_out"]
     if case.loss != "linear_cross_entropy":
         ours = next(contenders.everyone(case, case.data(), ["cpu"], [])).run()
         for actual, expected in zip(
@@ -49,6 +50,22 @@ def test_the_gpu_contenders_under_the_emulator(case):
     with backends.opened("cupy@emulator"):
         result = measure.measure(case, ["cupy", "numba-cuda"], ["cupy"], 2, OneCall())
     assert len(result["contenders"]) == (2 if case.loss == "linear_cross_entropy" else 4)
+
+
+@pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
+def test_a_sweep_replays_a_graph_for_each_setting():
+    with backends.opened("cupy@emulator") as backend:
+        case = Case("mse_loss", (5000,), 0.5)
+        result = measure.measure(case, ["cupy"], [], 2, OneCall(), sweep=True)
+        threads = {grid.threads for grid in backend.emulator.grids}
+    names = [row["name"] for row in result["contenders"]]
+    assert len(names) == 8 and "pointwise: threads=512" in names and not result["left_out"]
+    assert threads == {128, 256, 512, 1024} and "graph replay" in result["title"]
+
+
+def test_the_host_path_is_measured(capsys):
+    host_path.main(repeats=1)
+    assert capsys.readouterr().out.count("µs") == 2
 
 
 def test_a_peer_that_disagrees_is_not_timed(monkeypatch):

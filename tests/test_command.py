@@ -172,6 +172,14 @@ def test_on_a_gpu(gpu, clean):
     )
 
 
+def test_a_float_type_that_cupy_lacks(gpu):
+    header = {"y": {"dtype": "F8_E4M3", "shape": [16], "data_offsets": [0, 16]}}
+    Path("y.safetensors").write_bytes(safetensors_bytes(header, b"\x38" * 16))  # ones
+    np.save("x.npy", np.full(16, 3, np.float32)), np.save("y.npy", np.ones(16, np.longdouble))
+    for target in ("y.safetensors", "y.npy"):
+        assert score("mse_loss", "x.npy", target, "--backend", gpu.name)["value"] == 4
+
+
 def save(path, array):
     with open(path, "wb") as file:
         np.save(file, array)

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import rawmask as rm
+from rawmask._backends.gpu.plan import plan_for
 from tests import backends
-from tests.emulator import T4
+from tests.emulator import H100, T4
+from tests.reference import check
 from tests.table import BFLOAT16, CROSS_ENTROPY, KL, MSE, SMOOTHED, each
 
 KEPT = np.array([1, 0, 1, 1, 0, 1, 0, 1], bool)
@@ -35,10 +37,41 @@ def test_weighted_rows_are_read_once(emulated, rng, row):
     assert traffic(emulated, rng, row, 5001, np.float32, grad=True) == (1, 1)
 
 
-def test_rows_beyond_shared_memory_are_read_at_most_twice(emulated, rng):
-    assert traffic(emulated, rng, CROSS_ENTROPY, 70_000, np.float32, grad=False) == (1, None)
-    reads, writes = traffic(emulated, rng, CROSS_ENTROPY, 70_000, np.float32, grad=True)
+@pytest.fixture
+def cpp():
+    """The backend with the tuned kernels."""
+    if not backends.EMULATED:
+        pytest.skip("NVIDIA's compilers are missing")
+    with backends.opened("cupy@emulator") as backend:
+        yield backend
+
+
+@each([CROSS_ENTROPY, SMOOTHED])
+@pytest.mark.parametrize("classes", [128_256, 151_936])
+def test_the_largest_vocabularies_are_read_once(cpp, rng, row, classes):
+    assert traffic(cpp, rng, row, classes, BFLOAT16, grad=True) == (1, 1)
+    assert cpp.emulator.kernels[-1] == "cross_entropy"
+
+
+def test_rows_beyond_the_chip_are_read_at_most_twice(emulated, rng):
+    assert traffic(emulated, rng, CROSS_ENTROPY, 90_000, np.float32, grad=False) == (1, None)
+    reads, writes = traffic(emulated, rng, CROSS_ENTROPY, 90_000, np.float32, grad=True)
     assert reads <= 2 and writes == 1
+
+
+def test_longer_rows_are_read_again_newest_first(rng):
+    with backends.opened("cupy@emulator", H100._replace(multiprocessors=1)) as backend:
+        gpu, batch = backend.emulator, 5 * 1024 * 16
+        x = gpu.array(rng.normal(size=(1, 262_144)).astype(BFLOAT16))
+        grad = backend.call("cross_entropy", x, np.array([9_999]), grad=True).grad
+        reads, writes = (gpu.accesses(array) for array in (x, grad))
+        assert gpu.bytes_read(x) == 2 * x.nbytes - 19 * 1024 * 16
+    offsets = reads["address"][reads["size"] == 16].astype(np.int64) - x.data.ptr
+    first, again = offsets[:32], offsets[32:]
+    assert (np.diff(first) > 0).all() and len(again) == 32 - 19
+    batches = (x.nbytes - 1 - again) // batch  # counted from the row's end
+    assert batches.tolist() == sorted(batches) and batches[0] == 1
+    assert writes["evict_first"][writes["size"] == 16].tolist() == [1] * 32
 
 
 @pytest.mark.parametrize("label", backends.EMULATED)
@@ -48,12 +81,37 @@ def test_the_smallest_shared_memory_nearly_holds_16384_classes(label, rng):
     assert reads <= 1.02 and writes == 1
 
 
+@each([CROSS_ENTROPY, SMOOTHED])
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float32])
+@pytest.mark.parametrize(("classes", "pixels"), [(2, 64), (21, 64), (21, 49), (64, 64)])
+def test_images_of_up_to_64_classes_are_read_once(emulated, rng, row, dtype, classes, pixels):
+    gpu = emulated.emulator
+    (x, y), options = row.sample(rng, (2, pixels), dtype, classes, axis=1)
+    x = gpu.array(x)
+    grad = emulated.call(row.name, x, y, grad=True, **options).grad
+    assert (gpu.bytes_read(x), gpu.bytes_written(grad)) == (x.nbytes, x.nbytes)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float32])
+@pytest.mark.parametrize("classes", [10, 100])
+@pytest.mark.parametrize("kept", [1, 0.5])
+def test_short_rows_move_in_vectors(cpp, rng, dtype, classes, kept):
+    gpu, mask = cpp.emulator, (rng.random(1001) < kept) & (np.arange(1001) // 100 != 3)
+    x, y = map(gpu.array, CROSS_ENTROPY.sample(rng, (1001,), dtype, classes)[0])
+    grad = cpp.call("cross_entropy", x, y, mask=mask, grad=True).grad
+    moved = gpu.bytes_read(x) + gpu.bytes_written(grad)
+    assert gpu.bytes_in_vectors(x) + gpu.bytes_in_vectors(grad) >= 0.95 * moved
+    # Only a masked row's bytes that share a vector with a kept row's are read.
+    assert gpu.bytes_read(x[301:399]) == 0
+    assert gpu.bytes_read(x) <= x.nbytes * mask.mean() + 14 * np.count_nonzero(np.diff(mask))
+
+
 def test_masked_runs_of_pixels_and_elements_are_not_read(emulated, rng):
     gpu, mask = emulated.emulator, np.tile(np.arange(64) // 16 != 1, (2, 1))
     image = gpu.array(rng.normal(size=(2, 5, 64)).astype(BFLOAT16))
     loss = emulated.call("cross_entropy", image, np.where(mask, 1, -100), axis=1, grad=True)
     assert gpu.bytes_read(image[:, :, 16:32]) == 0
-    assert gpu.bytes_read(image) <= 2 * 0.75 * image.nbytes
+    assert gpu.bytes_read(image) == 0.75 * image.nbytes
     assert gpu.bytes_written(loss.grad) == image.nbytes
     for options in ({"mask": mask}, {"sample_weight": mask}):
         x, y = (gpu.array(rng.normal(size=(2, 64)).astype(BFLOAT16)) for _ in range(2))
@@ -81,29 +139,63 @@ def test_pointwise_losses_move_in_vectors(emulated, rng, mask_shape):
 
 @each([CROSS_ENTROPY, MSE])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none", "sequence_mean"])
-@pytest.mark.parametrize("classes", [7, 70_000])
+@pytest.mark.parametrize("classes", [7, 90_000])
 def test_launches(emulated, rng, row, reduction, classes):
     gpu, is_split = emulated.emulator, row.has_classes and classes > 7
     arguments, options = row.sample(rng, (2, 2), classes=classes)
-    emulated.run(row.name, *arguments, reduction=reduction, **options)
-    fused = gpu.launches
+    options |= {"reduction": reduction, "mask": np.ones((2, 2), bool)}
     upstream = np.ones((2, 2), np.float32) if reduction == "none" else None
-    emulated.through_tape(row.name, *arguments, reduction=reduction, upstream=upstream, **options)
-    assert (fused, gpu.launches - fused, gpu.host_reads) == (3 + is_split, 4, 0)
+
+    def launches(run, **more):
+        before = gpu.launches
+        run(row.name, *arguments, **options, **more)
+        return gpu.launches - before
+
+    forward = 1 + (reduction == "sequence_mean")
+    assert launches(emulated.run, grad=False) == forward
+    assert launches(emulated.through_tape, upstream=upstream) == forward + 1
+    assert launches(emulated.run) == (2 if "mean" in reduction or is_split else 1)
+    assert gpu.host_reads == 0
+
+
+def test_a_mean_whose_divisor_is_known_is_one_launch(emulated, rng):
+    for denominator in (3, np.array(3.0)):
+        check(
+            emulated, "cross_entropy", *CROSS_ENTROPY.sample(rng, (5,))[0], denominator=denominator
+        )
+    check(emulated, "mse_loss", *MSE.sample(rng, (5,))[0])
+    assert emulated.emulator.launches == 3
+
+
+def test_a_call_allocates_its_scratch_once(cpp, rng):
+    x, y = map(cpp.array, CROSS_ENTROPY.sample(rng, (50,), classes=1000)[0])
+    pool = cpp.cupy.cuda.MemoryPool()
+    with cpp.cupy.cuda.using_allocator(pool.malloc):
+        rm.cross_entropy(x, y, grad=True)
+    assert len(pool.blocks) == 3  # with the summary and the gradient
+
+
+def test_a_new_batch_size_is_not_planned_again(cpp, rng):
+    def plans_after(rows, steps):
+        x, y = map(cpp.array, CROSS_ENTROPY.sample(rng, (rows, steps))[0])
+        rm.cross_entropy(x, y, grad=True)
+        return plan_for.cache_info().misses
+
+    assert plans_after(9, 4) == plans_after(10, 4) == plans_after(11, 7)
 
 
 def test_a_few_long_rows_fill_the_gpu(emulated):
     emulated.call("cross_entropy", np.zeros((8, 262_144), BFLOAT16), np.zeros(8, int), grad=True)
-    assert min(grid.blocks for grid in emulated.emulator.grids[2:]) >= 128
+    assert min(grid.blocks for grid in emulated.emulator.grids) >= 128
 
 
 def test_short_rows_share_a_warp(emulated):
     gpu = emulated.emulator
     gpu.only_last_blocks = 1
     x, y = gpu.sparse_zeros((10**6, 10), np.float32), gpu.sparse_zeros(10**6, np.int32)
-    grad = rm.cross_entropy(x, y, grad=True, backend=emulated.name).grad
+    grad = rm.cross_entropy(x, y, reduction="sum", grad=True, backend=emulated.name).grad
     rows = np.flatnonzero(gpu.numpy(grad).any(axis=1))
-    rows_at_once = np.argmax(np.diff(rows) > 1) + 1
+    rows_at_once = np.argmax(np.diff(rows, append=np.inf) > 1) + 1
     assert rows_at_once >= 4 * gpu.grids[-1].threads // 32
 
 

@@ -67,4 +67,4 @@ def test_it_runs_outside_the_checkout(tmp_path, how):
         x.name for x in (ROOT / "cuda").iterdir()
     )
     code = "from rawmask._backends.gpu import cpp; print(cpp.build(cpp.Kernel('count'), 90).code)"
-    assert "void tally" in call(python, "-c", code, cwd=tmp_path)
+    assert "close_sequence" in call(python, "-c", code, cwd=tmp_path)

@@ -1,5 +1,7 @@
 """`linear_cross_entropy` against `cross_entropy` on the full logits."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -109,6 +111,43 @@ def test_only_the_slots_are_multiplied(place, rng, monkeypatch):
             place.call("linear_cross_entropy", x, weight, labels, max_kept=max_kept), weight
         )
         assert sum(multiplied) == (kept if place.on_host else slots)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+def test_half_precision_products_suit_tensor_cores(emulated, rng, dtype):
+    gpu, (matrices, labels) = emulated.emulator, sample(rng, dtype)
+    check(emulated, matrices, labels, 2e-2)
+    aligned = [x for x in gpu.products if CLASSES - 2 in x.matrices[0].shape + x.matrices[1].shape]
+    assert len(aligned) == len(gpu.products) // 2  # the others are the last 2 classes'
+    for product in aligned:
+        left, right, out = product.matrices
+        assert left.dtype == right.dtype == dtype
+        assert not any(n % 16 for x in (left, right, out) for n in (x.ctypes.data, max(x.strides)))
+    additions = [x.matrices[2] for x in aligned if x.accumulates]
+    assert additions and all(x.dtype == np.float32 and x.size == 128 * 8 for x in additions)
+
+
+@pytest.mark.parametrize("weight", [1e-9, 1e9])
+def test_float16_gradients_neither_vanish_nor_overflow(gpu, rng, weight):
+    options = {"reduction": "sum", "class_weight": np.full(CLASSES, weight)}
+    check(gpu, *sample(rng, np.float16), 1e-3, upstream=np.array(1 / weight, np.float32), **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "features", "wants_weight", "sizes"),
+    [
+        (8192, 4096, True, {2048}),
+        (5000, 4096, True, {2500}),
+        (8192, 512, True, {1024}),
+        (8192, 4096, False, {512}),
+    ],
+)
+def test_the_rows_and_memory_of_a_chunk_on_a_gpu(rows, features, wants_weight, sizes):
+    projection = SimpleNamespace(
+        order=np.arange(rows), logits_dtype=np.dtype(BFLOAT16), real=np.dtype("f4"), xp=None
+    )
+    weight = np.broadcast_to(0, (128_256, features))
+    assert set(map(len, _projection.Projection._chunks(projection, weight, wants_weight))) == sizes
 
 
 def test_more_kept_rows_than_max_kept(backend, rng):

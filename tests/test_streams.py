@@ -1,4 +1,4 @@
-"""Graph capture, and two streams at once. Under the emulator this is only a rehearsal."""
+"""Graph capture, and two streams at once. The emulator models their order."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from tests.table import CROSS_ENTROPY, MSE
 
 pytestmark = pytest.mark.parametrize(
     ("row", "rows", "classes"),
-    [(CROSS_ENTROPY, 512, 3001), (CROSS_ENTROPY, 100, 70_001), (MSE, 10**6, 0)],
+    [(CROSS_ENTROPY, 512, 3001), (CROSS_ENTROPY, 100, 90_001), (MSE, 10**6, 0)],
     ids=["rows", "split rows", "pointwise"],
 )
 
@@ -45,8 +45,10 @@ def test_a_captured_graph_follows_a_new_mask(gpu, cupy, row, arguments, through_
         function = getattr(rm, row.name)
         if through_tape:
             return rm.value_and_grad(function)(x, y, mask=mask, backend=gpu.name)
-        loss = function(x, y, mask=mask, grad=True, backend=gpu.name)
-        return loss, loss.grad
+        options = {"mask": mask, "backend": gpu.name}
+        divisor = rm.denominator(y, mask=mask)
+        loss = function(x, y, grad=True, denominator=divisor, **options)
+        return rm.merge([loss, function(x, y, **options)]), loss.grad
 
     stream, pool = cupy.cuda.Stream(), cupy.cuda.MemoryPool()
     with stream, cupy.cuda.using_allocator(pool.malloc):

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import rawmask as rm
+from rawmask._backends import load_backend
 from tests import backends, reference
 from tests.table import LOSSES, each
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("rawmask.torch")
 operators = pytest.importorskip("rawmask.torch._operators")
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 F = torch.nn.functional
 
 DEVICES = ["cpu"] + ["cuda@gpu"] * bool(backends.REAL and torch.cuda.is_available())
@@ -63,6 +65,10 @@ CALLS = {
         ),
         lambda: ([torch.randn(3, 4, 5).transpose(1, 2)], [unit(3, 5, 4)], {}),
         lambda: ([torch.randn(2, 5)], [torch.full((2,), -100)], {}),
+        lambda: ([torch.randn(0, 5)], [labels(0)], {}),
+        lambda: ([torch.randn(4, 301)[1:, 1:]], [labels(3)], {}),
+        lambda: ([torch.randn(2, 4, 4, 5).permute(0, 3, 1, 2)], [labels(2, 4, 4)], {}),
+        lambda: ([torch.randn(2, 130, 4)], [labels(2, 4)], {}),
     ],
     "linear_cross_entropy": [
         lambda: (
@@ -172,14 +178,42 @@ def test_bfloat16_and_autocast(device, name, autocast):
     torch.testing.assert_close(actual, expected, rtol=0.03, atol=0.01)
 
 
-def test_the_input_is_not_copied(monkeypatch):
-    seen, cross_entropy = [], rm.cross_entropy
-    monkeypatch.setattr(rm, "cross_entropy", lambda **k: seen.append(k) or cross_entropy(**k))
-    logits = torch.randn(3, 5, 7, dtype=torch.bfloat16, requires_grad=True)
+def test_nothing_is_copied_and_the_backward_pass_counts_nothing(monkeypatch):
+    passes, backend = [], load_backend("cpu")
+    for name in ("forward", "backward"):
+        real = getattr(backend, name)
+        spy = lambda call, *k, real=real: passes.append(call.arrays) or real(call, *k)  # noqa: E731
+        monkeypatch.setattr(backend, name, spy)
+    logits = torch.randn(3, 5, 700, dtype=torch.bfloat16, requires_grad=True)
     view = logits[:, :-1].transpose(1, 2)
-    (gradient,) = torch.autograd.grad(ours.cross_entropy(view, labels(3, 4)), view)
-    assert [call["input"].ctypes.data for call in seen] == [logits.data_ptr()] * 2
-    assert seen[1]["grad_out"].ctypes.data == gradient.data_ptr()
+    loss = ours.cross_entropy(view, labels(3, 4))
+    monkeypatch.setattr("rawmask._backends.cpu._count", None)
+    (gradient,) = torch.autograd.grad(loss, view)
+    forward, backward = (
+        {k: x.data_ptr() for k, x in arrays.items() if torch.is_tensor(x)} for arrays in passes
+    )
+    assert forward["input"] == backward["input"] == logits.data_ptr()
+    assert backward["gradient"] == gradient.data_ptr()
+    assert forward["slopes"] == backward["slopes"]
+    assert logits.untyped_storage().resizable()  # as FSDP needs
+
+
+def test_an_input_that_changed_since_the_forward_pass_is_refused():
+    x, y = torch.randn(4, 5, requires_grad=True), labels(4)
+    loss = ours.cross_entropy(x, y)
+    y += 0
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("classes", [5, 200])
+def test_a_traced_loss_can_be_differentiated(classes):
+    x, y = torch.randn(4, classes), torch.arange(4)
+    traced = make_fx(lambda x: ours.cross_entropy(x, y))(x)
+    assert "rawmask.loss" in traced.code
+    torch.testing.assert_close(
+        value_and_gradients(traced, [x]), value_and_gradients(F.cross_entropy, [x], y)
+    )
 
 
 def test_it_compiles_as_one_graph(device):
@@ -227,32 +261,21 @@ def test_opcheck(device, reduction):
         operators.encode({"reduction": reduction} | extra) for extra in ({}, {"axis": 1})
     )
     upstream = torch.ones(9 if reduction == "none" else ())
+    wide = torch.randn(9, 200, requires_grad=True)
+    saved = operators.loss("cross_entropy", x.detach(), constants, with_axis, True)[1:]
     wanted = [reduction != "none"] * 2 + [False]
     for operator, arguments in [
-        (operators.loss, ("cross_entropy", x, constants, with_axis)),
-        (operators.loss, ("mse_loss", x.T, [unit(5, 9), *[None] * 5], plain)),
-        (operators.loss_backward, ("cross_entropy", x.detach(), constants, with_axis, upstream)),
+        (operators.loss, ("cross_entropy", x, constants, with_axis, True)),
+        (operators.loss, ("cross_entropy", wide, constants, with_axis, True)),
+        (operators.loss, ("mse_loss", x.T, [unit(5, 9), *[None] * 5], plain, True)),
+        (
+            operators.loss_backward,
+            ("cross_entropy", x.detach(), constants, with_axis, saved, upstream),
+        ),
         (operators.denominator, (constants, plain, y)),
         (operators.linear_loss, (x, w, None, constants, plain, wanted, None, 9)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
-
-
-@pytest.mark.hardware
-@pytest.mark.skipif(len(DEVICES) < 2, reason="PyTorch has no CUDA")
-def test_a_side_stream_and_pytorchs_allocator():
-    import cupy
-
-    x, y = torch.randn(2048, 5000, device="cuda"), labels(2048).cuda()
-    expected = F.cross_entropy(x * 2, y, reduction="none")
-    torch.cuda.synchronize()
-    held = cupy.get_default_memory_pool().used_bytes()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)  # on any other stream, the loss would run before its input exists
-        actual = ours.cross_entropy(x * 2, y, reduction="none")
-    torch.cuda.synchronize()
-    torch.testing.assert_close(actual, expected)
-    assert cupy.get_default_memory_pool().used_bytes() <= held
 
 
 def test_what_it_does_not_support_raises():

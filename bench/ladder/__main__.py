@@ -11,25 +11,28 @@ from bench.measure import GpuClock
 from bench.report import markdown
 from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel
+from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._device import Array, Grid, Program, get_device
 from rawmask._dtypes import FLOAT32
 from rawmask._formulas import CROSS_ENTROPY
 from tests.emulator import emulated_gpu, machine_code
 
-SHIPPED = "shipped"
+SHIPPED = "cross_entropy"
 RUNGS = {  # threads for each row, and the idea
     "thread_per_row": (1, "skip masked rows"),
     "warp_per_row": (32, "coalesce"),
     "online_softmax": (32, "one pass for the statistics"),
     "vectors": (32, "fewer instructions a byte"),
-    SHIPPED: (0, "keep the row in shared memory"),
+    SHIPPED: (0, "keep the row on the chip"),
 }
 THREADS = 128
 
 
 def program(rung: str) -> Program:
     if rung == SHIPPED:
-        return cpp.build(Kernel("rows", CROSS_ENTROPY, FLOAT32, True), 90)
+        settings = [(x.upper(), SETTINGS[rung][x]) for x in ("held", "ahead")]
+        macros = ("THREADS", 32), *settings, ("SHIFTED", 0)
+        return cpp.build(Kernel(rung, CROSS_ENTROPY, FLOAT32, True, macros), 90)
     return Program(rung, "cuda", cpp.with_headers(f"{rung}.cu", set(), Path(__file__).parent))
 
 

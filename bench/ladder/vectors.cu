@@ -1,8 +1,8 @@
 // Fewer instructions for each byte: 16-byte accesses, one rescaling for four elements, the
 // hardware's exponential, and a reciprocal in place of the division.
 //
-// It needs rows that are a multiple of four long. The shipped kernel, cuda/rows.cu, peels rows of
-// any length, and keeps the row in shared memory so that it is read only once.
+// It needs rows that are a multiple of four long. The shipped kernel, cuda/cross_entropy.cu, peels
+// rows of any length, and keeps the row on the chip so that it is read only once.
 #include "warp.cuh"
 
 extern "C" __global__ void vectors(const float* logits, const int* labels, float* losses,

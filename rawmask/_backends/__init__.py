@@ -2,48 +2,36 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from rawmask._device import Array, get_device, on_device
+from rawmask._device import Array, get_device
+from rawmask._dtypes import FLOAT64, DType
 from rawmask._errors import BackendError
 from rawmask._formulas import Formula
-from rawmask._layout import Layout, Spec, lay_out
-from rawmask._problem import Call, Problem
+from rawmask._problem import SHORT_ROW, Call
 from rawmask._record import SLOPE_FIELDS, SUMMARY_WORDS
 
-
-@dataclass(slots=True)
-class Outcome:
-    """What a pass leaves behind."""
-
-    saved: dict[str, Array]  # what the backward pass reads, by its names in the CALL record
-    values: Array | None = None
-    gradient: Array | None = None
-
-    @property
-    def summary(self) -> Array:
-        """A SUMMARY record, as float64 words."""
-        return self.saved["summary"]
+_INT32 = np.dtype(np.int32)
 
 
 class Backend(Protocol):
+    """Its passes work on the current device, and attach the outputs that the call lacks."""
+
     name: str
 
-    def count(self, call: Call, loss: str) -> Outcome:
+    def count(self, call: Call, loss: str) -> None:
         """The counting pass alone, which reads no input. `loss` is the name for messages."""
 
-    def forward(self, call: Call, grad_out: Array | None, for_backward: bool) -> Outcome:
-        """The loss, fused with its gradient if `call.settings.grad`."""
+    def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
+        """The loss, and with it the gradient or what a backward pass needs."""
 
-    def backward(self, call: Call, outcome: Outcome, upstream: Array) -> Array:
-        """The input's gradient, after a `forward` with `for_backward`."""
+    def backward(self, call: Call) -> None:
+        """The gradient, from an `upstream` and the arrays that `forward` saved."""
 
 
-def choose_backend(name: str | None, array: Array, formula: Formula) -> Backend:
-    is_on_host = type(array) is np.ndarray
+def choose_backend(name: str | None, is_on_host: bool, formula: Formula) -> Backend:
     if name is None:
         name = "cpu" if is_on_host else "cupy" if formula.cpp_name else "numba-cuda"
     if name == "cpu":
@@ -52,14 +40,13 @@ def choose_backend(name: str | None, array: Array, formula: Formula) -> Backend:
                 "backend='cpu' needs host arrays, but these are on the GPU. "
                 "Leave backend out, or move them with cupy.asnumpy."
             )
-        return load_backend(name)
-    get_device()  # raises if there is none
-    if not on_device(array):
+    elif is_on_host:
+        get_device()  # raises if there is none
         raise BackendError(
             f"backend={name!r} needs arrays on the GPU, but these are on the host. "
             "Move them with cupy.asarray, or pass backend='cpu'."
         )
-    if name == "cupy" and not formula.cpp_name:
+    elif name == "cupy" and not formula.cpp_name:
         raise BackendError("a loss written in Python has no CUDA C++. Pass backend='numba-cuda'.")
     return load_backend(name)
 
@@ -73,40 +60,49 @@ def load_backend(name: str) -> Backend:
     from rawmask._backends.gpu import GpuBackend, cpp
 
     if name == "cupy":
-        return GpuBackend(name, cpp.build)
+        return GpuBackend(name, cpp.build, has_tuned_kernels=True)
     from rawmask._backends import numba_cuda
 
-    return GpuBackend(name, numba_cuda.load_compiler())
+    return GpuBackend(name, numba_cuda.load_compiler(), has_tuned_kernels=False)
 
 
-def counting_buffers(xp: Any, problem: Problem) -> dict[str, Array]:
-    """What the counting pass fills, and the later passes read."""
-    buffers = {"summary": xp.empty(SUMMARY_WORDS, np.float64)}
-    if problem.classes:
-        buffers["labels"] = xp.empty(problem.size, np.int32)
-        if "sample_weight" in problem.layouts:
-            buffers["weights"] = xp.empty(problem.size, np.float64)
-    if problem.reduction == "sequence_mean":
-        buffers["sequence_scales"] = xp.empty(problem.sequences, np.float64)
-    return buffers
+def saved_arrays(
+    size: int, classes: int, sequences: int | None, real: DType, labels: bool, slopes: bool
+) -> dict[str, tuple[int, DType]]:
+    """The length and type of each array that a pass leaves for the later ones."""
+    saved = {"summary": (SUMMARY_WORDS, FLOAT64)}
+    if labels and classes:
+        saved["labels"] = size, _INT32
+    if slopes and classes > SHORT_ROW:
+        saved["slopes"] = size * SLOPE_FIELDS, real
+    if sequences is not None:
+        saved["sequence_scales"] = sequences, FLOAT64
+    return saved
 
 
-def new_slopes(xp: Any, problem: Problem) -> Array:
-    return xp.empty((problem.size, SLOPE_FIELDS), problem.real)
+SAVED = tuple(saved_arrays(0, SHORT_ROW + 1, 0, FLOAT64, labels=True, slopes=True))
 
 
-def new_values(xp: Any, problem: Problem) -> Array | None:
-    return xp.empty(problem.positions, problem.real) if problem.reduction == "none" else None
+def allocate_saved(call: Call, empty: Callable[..., Array], labels: bool, slopes: bool) -> None:
+    problem, arrays = call.problem, call.arrays
+    if "summary" in arrays:  # the caller has brought them all
+        return
+    sequences = call.positions[0] if problem.reduction == "sequence_mean" else None
+    saved = saved_arrays(call.size, problem.classes, sequences, problem.real, labels, slopes)
+    for name, (length, dtype) in saved.items():
+        call.attach(name, empty(length, dtype))
 
 
-def new_gradient(allocate: Callable[..., Array], problem: Problem) -> Array:
+def allocate_values(call: Call, empty: Callable[..., Array]) -> None:
+    if call.problem.reduction == "none" and "values" not in call.arrays:
+        call.attach("values", empty(call.positions, call.problem.real))
+
+
+def new_gradient(call: Call, allocate: Callable[..., Array]) -> Any:
+    problem = call.problem
     if not problem.channels_last:
-        return allocate(problem.shape, problem.dtype)
+        return allocate(call.arrays["input"].shape, problem.dtype)
     assert problem.axis is not None
-    order = list(range(len(problem.positions)))
+    order = list(range(len(call.positions)))
     order.insert(problem.axis, len(order))
-    return allocate((*problem.positions, problem.classes), problem.dtype).transpose(order)
-
-
-def upstream_layout(problem: Problem, upstream: Array) -> Layout:
-    return lay_out(Spec(upstream.shape, upstream.strides, upstream.dtype), problem.positions)
+    return allocate((*call.positions, problem.classes), problem.dtype).transpose(order)

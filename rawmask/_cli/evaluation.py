@@ -36,7 +36,7 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
     _check_flags(loss, flags, paths, accepted)
     backend = flags.pop("backend", None) or _best_backend()
     reducing = {name: flags.pop(name) for name in _REDUCING if name in flags}
-    check_options(reducing | {"grad": "grad" in paths}, ALL_OPTIONS)
+    check_options(reducing | {"grad": "grad" in paths}, ALL_OPTIONS, {})
 
     with contextlib.ExitStack() as cleanup:
         named = {

@@ -96,8 +96,7 @@ def sequence_scale(call: Record, position: int, real: Any) -> Real:
 @inline
 def row_weight(call: Record, row: int, real: Any) -> Real:
     """What a row's loss is multiplied by in the total."""
-    weight = real(pointer(call.weights, float64)[row]) if call.weights else real(1)
-    return weight * sequence_scale(call, row, real)
+    return real_or(call.sample_weight, row, real(1)) * sequence_scale(call, row, real)
 
 
 @inline

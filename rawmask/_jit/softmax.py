@@ -52,6 +52,12 @@ def evaluate_row(call: Record, formula: Any, found: Statistics) -> tuple[Real, S
 
 
 @inline
+def no_slope(real: Any) -> Slope:
+    """What is saved for a row that is not kept."""
+    return Slope(real(0), real(0), real(0), real(0))
+
+
+@inline
 def scaled(slope: Slope, gain: Real) -> Slope:
     return Slope(slope.maximum, slope.a * gain, slope.b * gain, slope.label * gain)
 

@@ -1,4 +1,4 @@
-"""Writing the SUMMARY: the divisor once the positions are counted, the value once summed."""
+"""Writing the SUMMARY: the divisor, the value, and what they mean for the gradient."""
 
 import math
 
@@ -7,7 +7,7 @@ from numba import float32, float64
 from rawmask._jit import Record, inline
 from rawmask._jit.intrinsics import PARTIAL, SUMMARY, pointer, record_at
 from rawmask._jit.operands import real_or
-from rawmask._record import PARTIAL_WORDS
+from rawmask._record import FLOAT64, PARTIAL_WORDS
 
 
 @inline
@@ -16,37 +16,53 @@ def partial_at(call: Record, index: int) -> Record:
 
 
 @inline
+def _reciprocal_or_zero(x: float) -> float:
+    return 1.0 / x if x != 0 else 0.0
+
+
+@inline
 def close_sequence(call: Record, sequence: int, weight: float) -> float:
     """Store what turns a sequence's sum into its mean. Returns its share of the divisor."""
-    pointer(call.sequence_scales, float64)[sequence] = 1.0 / weight if weight != 0 else 0.0
+    pointer(call.sequence_scales, float64)[sequence] = _reciprocal_or_zero(weight)
     return 1.0 if weight != 0 else 0.0
 
 
 @inline
-def open_summary(call: Record, weight: float, count: int, invalid: int) -> None:
-    summary = record_at(call.summary, SUMMARY)
-    divisor = real_or(call.denominator, 0, weight)
-    if call.fixed_denominator >= 0:
-        divisor = call.fixed_denominator
-    summary.weight, summary.count, summary.invalid = weight, count, invalid
-    summary.divisor = divisor
-    summary.scale = 1.0 if not call.averages else 1.0 / divisor if divisor != 0 else 0.0
-    summary.value, summary.value32, summary.total, summary.ticket = 0.0, 0.0, 0.0, 0
+def _has_denominator(call: Record) -> bool:
+    return call.fixed_denominator >= 0 or call.denominator.address != 0
 
 
 @inline
-def close_summary(call: Record, total: float) -> None:
-    summary = record_at(call.summary, SUMMARY)
-    value = total = math.nan if summary.invalid else total
+def _denominator_of(call: Record) -> float:
+    return real_or(call.denominator, 0, call.fixed_denominator)
+
+
+@inline
+def write_summary(call: Record, total: float, weight: float, count: int, invalid: int) -> None:
+    divisor = _denominator_of(call) if _has_denominator(call) else weight
+    value = total = math.nan if invalid else total
     if call.averages:
-        if summary.divisor != 0:
-            value = total / summary.divisor
-        elif abs(total) < math.inf:
-            value = call.empty
-    summary.total, summary.value, summary.value32 = total, value, float32(value)
+        value = total / divisor if divisor != 0 else call.empty if abs(total) < math.inf else total
+    summary = record_at(call.summary, SUMMARY)
+    summary.value, summary.total, summary.weight, summary.divisor = 0.0, total, weight, divisor
+    summary.scale = _reciprocal_or_zero(divisor) if call.averages else 1.0
+    summary.count, summary.invalid = count, invalid
+    if call.value and call.input.kind == FLOAT64:
+        pointer(call.value, float64)[0] = value
+    elif call.value:
+        pointer(call.value, float32)[0] = value
 
 
 @inline
 def gradient_scale(call: Record) -> float:
-    """What every position's gradient is multiplied by, besides its weight and its upstream."""
-    return record_at(call.summary, SUMMARY).scale * call.grad_scale
+    """What every position's gradient is multiplied by, besides its weight and its upstream.
+
+    A mean's divisor is given, or is the number of positions, or was counted by an earlier pass.
+    """
+    if not call.averages:
+        return call.grad_scale
+    if _has_denominator(call):
+        return call.grad_scale * _reciprocal_or_zero(_denominator_of(call))
+    if call.keeps_all:
+        return call.grad_scale * _reciprocal_or_zero(float64(call.positions))
+    return call.grad_scale * record_at(call.summary, SUMMARY).scale

@@ -46,7 +46,8 @@ def _is_autocast(input: Tensor) -> bool:
 
 
 def _in_pytorchs_dtype(value: Tensor, input: Tensor, *others: Any) -> Tensor:
-    if _is_autocast(input) or not input.is_floating_point():
+    is_common = value.dtype == input.dtype and len(others) == 0
+    if is_common or _is_autocast(input) or not input.is_floating_point():
         return value
     dtype = input.dtype
     for other in others:

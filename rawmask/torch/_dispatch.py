@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from rawmask._options import MEANS
 from rawmask.torch import _operators as operators
@@ -30,7 +30,7 @@ def run(name: str, input: Tensor, own: dict[str, Any], options: dict[str, Any]) 
     if "axis" in own:
         input, own = _with_classes_last(input, own)
     constants, settings, factor = _prepare(name, input, own, options)
-    value = operators.loss(name, input, constants, settings)
+    value = operators.apply(name, input, constants, settings)
     return value if factor == 1 else value * factor
 
 
@@ -45,7 +45,14 @@ def run_linear(
     eager = torch.is_grad_enabled() and own["reduction"] != "none"
     wanted = [eager and x is not None and x.requires_grad for x in (input, weight, bias)]
     value, *_ = operators.linear_loss(
-        input, weight, bias, constants, settings, wanted, None, max_kept
+        input,
+        weight,
+        bias,
+        operators.in_order(constants),
+        operators.encode(settings),
+        wanted,
+        None,
+        max_kept,
     )
     return value if factor == 1 else value * factor
 
@@ -54,7 +61,7 @@ def _with_classes_last(input: Tensor, own: dict[str, Any]) -> tuple[Tensor, dict
     """Undo a `logits.transpose(1, 2)`, so that the gradient gets contiguous rows too."""
     axis, target = own["axis"], own["target"]
     is_valid = axis is not None and -input.dim() <= axis < input.dim()
-    if not is_valid or input.dim() == 1 or input.stride(axis) != 1:
+    if not is_valid or axis % input.dim() == input.dim() - 1 or input.stride(axis) != 1:
         return input, own
     if target.shape == input.shape:
         target = target.movedim(axis, -1)
@@ -63,35 +70,36 @@ def _with_classes_last(input: Tensor, own: dict[str, Any]) -> tuple[Tensor, dict
 
 def _refuse_forward_mode(name: str, *arguments: Any) -> None:
     """PyTorch would give a custom operator's result a tangent of 0, without a word."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or forward_ad._current_level < 0:
         return
     for argument in arguments:
-        if isinstance(argument, Tensor) and unpack_dual(argument).tangent is not None:
+        if isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None:
             raise NotImplementedError(f"{name} has no forward-mode derivative. Use backward().")
 
 
 def _prepare(
     name: str, input: Tensor, own: dict[str, Any], options: dict[str, Any]
-) -> tuple[list[Tensor | None], str, int]:
+) -> tuple[dict[str, Tensor], dict[str, Any], int]:
     """The operator's tensors and settings, and what to multiply its value by."""
     for option in options:
         if option not in _OPTIONS:
             raise TypeError(f"{name}: unknown option {option!r}. It takes {', '.join(_OPTIONS)}.")
     arguments = own | options
     group, uncounted = arguments.pop("group", None), arguments.pop("uncounted_weight", None)
-    tensors = {
-        key: _constant(name, key, arguments.pop(key, None), input) for key in operators.CONSTANTS
-    }
+    tensors = {}
+    for key in operators.CONSTANTS:
+        if (value := arguments.pop(key, None)) is not None:
+            tensors[key] = _constant(name, key, value, input)
     reduction, factor = arguments["reduction"], 1
 
-    if group is not None and (reduction == "none" or tensors["denominator"] is not None):
+    if group is not None and (reduction == "none" or "denominator" in tensors):
         raise ValueError(f"{name}: group= goes with neither reduction='none' nor denominator=.")
     if uncounted is not None and reduction == "sequence_mean":
         raise ValueError(
             f"{name}: with reduction='sequence_mean', pass sample_weight=, not weight=."
         )
     needs_own_divisor = group is not None or uncounted is not None
-    if needs_own_divisor and reduction in MEANS and tensors["denominator"] is None:
+    if needs_own_divisor and reduction in MEANS and "denominator" not in tensors:
         tensors["denominator"] = _count(name, input, tensors, arguments)
     if group is not None:
         # DistributedDataParallel averages the ranks' gradients, which this undoes.
@@ -99,14 +107,12 @@ def _prepare(
         if reduction in MEANS:
             torch.distributed.all_reduce(tensors["denominator"], group=group)
     if uncounted is not None:
-        weight, counted = _constant(name, "weight", uncounted, input), tensors["sample_weight"]
+        weight, counted = _constant(name, "weight", uncounted, input), tensors.get("sample_weight")
         tensors["sample_weight"] = weight if counted is None else weight * counted
-    return list(tensors.values()), operators.encode(arguments), factor
+    return tensors, arguments, factor
 
 
 def _constant(name: str, key: str, value: Any, input: Tensor) -> Any:
-    if value is None:
-        return None
     if not isinstance(value, Tensor):
         if isinstance(value, int | float | np.number):  # a fill, so the host need not wait
             if value < 0:
@@ -119,7 +125,9 @@ def _constant(name: str, key: str, value: Any, input: Tensor) -> Any:
         raise TypeError(
             f"{name}: {key} requires a gradient, but rawmask has none for it. Pass {key}.detach()."
         )
-    return value.detach()
+    if value.dim() == 0 and value.is_cpu and not input.is_cpu:  # as in PyTorch, that is a number
+        return input.new_zeros([], dtype=value.dtype) + value.detach()
+    return value.detach() if value.requires_grad else value
 
 
 def _count(name: str, input: Tensor, tensors: dict[str, Any], arguments: dict[str, Any]) -> Tensor:
@@ -130,4 +138,6 @@ def _count(name: str, input: Tensor, tensors: dict[str, Any], arguments: dict[st
     settings = {"ignore_index": None} | {
         key: arguments[key] for key in _COUNTING if key in arguments
     }
-    return operators.denominator(list(counted.values()), operators.encode(settings), input.detach())
+    return operators.denominator(
+        operators.in_order(counted), operators.encode(settings), input.detach()
+    )

@@ -1,4 +1,4 @@
-"""The custom operators. Autograd and `torch.compile` see these; users call the functions.
+"""How autograd and `torch.compile` see a loss: as a custom operator, or as a lighter `Function`.
 
 An operator's arguments must be tensors or plain values, so the options that are not tensors
 travel as `settings`: JSON text, which a compiled graph holds as a constant.
@@ -13,13 +13,71 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import rawmask as rm
-from rawmask.torch._bridge import arrays_of, beside, tensor_of
+from rawmask.torch import _bridge as bridge
+from rawmask.torch._passes import Arguments, LossOnTensors, Tensors, linear, outputs_of, real_dtype
 
 CONSTANTS = ("target", "mask", "sample_weight", "class_weight", "pos_weight", "denominator")
 Constants = list[Tensor | None]  # in that order
+_PLAIN = {Tensor, torch.nn.Parameter}
 
 
-def encode(settings: dict[str, Any]) -> str:
+def apply(name: str, input: Tensor, constants: Tensors, arguments: Arguments) -> Tensor:
+    for_backward = input.requires_grad and torch.is_grad_enabled()
+    if not _runs_at_once(input, *constants.values()):
+        return loss(name, input, in_order(constants), encode(arguments), for_backward)[0]
+    passes = LossOnTensors(name, arguments, "denominator" in constants)
+    if for_backward:
+        return _EagerLoss.apply(input, (passes, constants, arguments))
+    (value,) = passes.forward({"input": input, **constants}, False).values()
+    return value
+
+
+def _runs_at_once(*tensors: Tensor) -> bool:
+    """An operator costs more than a small loss, and only tracers and subclasses need one."""
+    return not (
+        torch.compiler.is_compiling()
+        or not _PLAIN.issuperset(map(type, tensors))
+        or tensors[0].is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+class _EagerLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, rest: tuple[LossOnTensors, Tensors, Arguments]) -> Tensor:
+        passes, constants, arguments = rest
+        tensors = {"input": input, **constants}
+        saved = passes.forward(tensors, True)
+        value = saved.pop(next(iter(saved)))
+        ctx.save_for_backward(*tensors.values())
+        ctx.rest = passes, list(tensors), saved, arguments
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        passes, names, saved, arguments = ctx.rest
+        tensors = dict(zip(names, ctx.saved_tensors, strict=True))
+        # With create_graph, the operator's result refuses to be differentiated.
+        if _runs_at_once(upstream) and not torch.is_grad_enabled():
+            return passes.backward(tensors, saved, upstream), None
+        constants, settings = in_order(tensors), encode(arguments)
+        return loss_backward(
+            passes.name, tensors["input"], constants, settings, list(saved.values()), upstream
+        ), None
+
+
+def in_order(tensors: Tensors) -> Constants:
+    return [tensors.get(name) for name in CONSTANTS]
+
+
+def _by_name(constants: Constants, **first: Tensor | None) -> Tensors:
+    tensors = first | dict(zip(CONSTANTS, constants, strict=True))
+    return {name: x for name, x in tensors.items() if x is not None}
+
+
+def encode(settings: Arguments) -> str:
     if torch.compiler.is_compiling():  # a number that changed between calls has become a symbol
         settings = {name: _pinned(value) for name, value in settings.items()}
     return _as_text(settings)
@@ -32,65 +90,76 @@ def _pinned(value: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _as_text(settings: dict[str, Any]) -> str:
+def _as_text(settings: Arguments) -> str:
     return json.dumps(settings, default=lambda number: number.item())
 
 
 _decode = functools.lru_cache(maxsize=256)(json.loads)
 
 
-def _options(constants: Constants, settings: str) -> dict[str, Any]:
-    return _decode(settings) | arrays_of(**dict(zip(CONSTANTS, constants, strict=True)))
-
-
-def _real(*tensors: Tensor | None) -> torch.dtype:
-    narrow = (torch.float16, torch.bfloat16, torch.float32)
-    return torch.float32 if all(x is None or x.dtype in narrow for x in tensors) else torch.float64
-
-
 @torch.library.custom_op("rawmask::loss", mutates_args=())
-def loss(name: str, input: Tensor, constants: list[Tensor | None], settings: str) -> Tensor:
-    with beside(input):
-        result = getattr(rm, name)(**arrays_of(input=input), **_options(constants, settings))
-        return tensor_of(result.value)
+def loss(
+    name: str, input: Tensor, constants: list[Tensor | None], settings: str, for_backward: bool
+) -> list[Tensor]:
+    tensors = _by_name(constants, input=input)
+    passes = LossOnTensors(name, _decode(settings), "denominator" in tensors)
+    return list(passes.forward(tensors, for_backward).values())
 
 
 @loss.register_fake
-def _(name: str, input: Tensor, constants: Constants, settings: str) -> Tensor:
-    shape, options = list(input.shape), _decode(settings)
-    if "axis" in options:
-        del shape[options["axis"]]
-    return input.new_empty(shape if options["reduction"] == "none" else [], dtype=_real(input))
+def _(
+    name: str, input: Tensor, constants: Constants, settings: str, for_backward: bool
+) -> list[Tensor]:
+    outputs = _outputs(input, settings, for_backward).values()
+    return [input.new_empty(shape, dtype=dtype) for shape, dtype in outputs]
+
+
+def _outputs(input: Tensor, settings: str, for_backward: bool) -> dict[str, Any]:
+    arguments, is_on_host = _decode(settings), not input.is_meta and bridge.gpu_of(input) is None
+    return outputs_of(
+        input.shape,
+        input.dtype,
+        is_on_host,
+        arguments.get("axis"),
+        arguments["reduction"],
+        for_backward,
+    )
 
 
 @torch.library.custom_op("rawmask::loss_backward", mutates_args=())
 def loss_backward(
-    name: str, input: Tensor, constants: list[Tensor | None], settings: str, upstream: Tensor
+    name: str,
+    input: Tensor,
+    constants: list[Tensor | None],
+    settings: str,
+    saved: list[Tensor],
+    upstream: Tensor,
 ) -> Tensor:
-    """The fused pass. It moves no more of the input than a pass from saved statistics would."""
-    gradient = input.new_empty(input.shape)
-    with beside(input):
-        getattr(rm, name)(
-            **arrays_of(input=input, grad_out=gradient, _upstream=upstream),
-            **_options(constants, settings),
-        )
-    return gradient
+    tensors, (_, *names) = _by_name(constants, input=input), _outputs(input, settings, True)
+    passes = LossOnTensors(name, _decode(settings), "denominator" in tensors)
+    contiguous = {key: x.contiguous() for key, x in zip(names, saved, strict=True)}
+    return passes.backward(tensors, contiguous, upstream)
 
 
 @loss_backward.register_fake
-def _(name: str, input: Tensor, constants: Constants, settings: str, upstream: Tensor) -> Tensor:
+def _(name: str, input: Tensor, *_: Any) -> Tensor:
     return input.new_empty(input.shape)
 
 
-def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.name, input, constants, ctx.settings = inputs
-    ctx.save_for_backward(input, *constants)
+def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.name, input, constants, ctx.settings, _ = inputs
+    ctx.save_for_backward(input, *constants, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
 
 
-def _differentiate_loss(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-    input, *constants = ctx.saved_tensors
-    gradient = loss_backward(ctx.name, input, constants, ctx.settings, upstream)
-    return None, gradient, _no_gradients(ctx, 2), None
+def _differentiate_loss(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
+    input, *rest = ctx.saved_tensors
+    constants, saved = rest[: len(CONSTANTS)], rest[len(CONSTANTS) :]
+    if not saved:  # a graph that was traced without gradients is now run with them
+        saved = loss(ctx.name, input.detach(), constants, ctx.settings, True)[1:]
+    gradient = loss_backward(ctx.name, input, constants, ctx.settings, saved, upstreams[0])
+    return None, gradient, _no_gradients(ctx, 2), None, None
 
 
 def _no_gradients(ctx: Any, index: int) -> Any:
@@ -104,8 +173,9 @@ loss.register_autograd(_differentiate_loss, setup_context=_save_loss)
 
 @torch.library.custom_op("rawmask::denominator", mutates_args=())
 def denominator(constants: list[Tensor | None], settings: str, neighbour: Tensor) -> Tensor:
-    with beside(neighbour):
-        return tensor_of(rm.denominator(**_options(constants, settings)))
+    with bridge.beside(neighbour):
+        arrays = bridge.arrays_of(_by_name(constants))
+        return bridge.tensor_of(rm.denominator(**arrays, **_decode(settings)), neighbour)
 
 
 @denominator.register_fake
@@ -124,26 +194,8 @@ def linear_loss(
     upstream: Tensor | None,
     max_kept: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, and the `wanted` gradients in at least float32. The others are empty."""
-    tape, real = rm.Tape(), _real(input, linear_weight, linear_bias)
-    with beside(input):
-        matrices = arrays_of(input=input, linear_weight=linear_weight, linear_bias=linear_bias)
-        matrices = {
-            name: tape.watch(x) if is_wanted else x
-            for (name, x), is_wanted in zip(matrices.items(), wanted, strict=False)
-        }
-        result = rm.linear_cross_entropy(
-            **matrices, max_kept=max_kept, **_options(constants, settings)
-        )
-        gradients: list[Any] = []
-        if result._node and result._node.backward:  # the tape would round them to half precision
-            seed = input.new_ones([], dtype=real) if upstream is None else upstream
-            gradients = list(result._node.backward(arrays_of(upstream=seed)["upstream"]))
-        d_input, d_weight, d_bias = (
-            input.new_empty(0, dtype=real) if x is None else tensor_of(x)
-            for x in [*gradients, None, None, None][:3]
-        )
-        return tensor_of(result.value), d_input, d_weight, d_bias
+    tensors = _by_name(constants, input=input, linear_weight=linear_weight, linear_bias=linear_bias)
+    return tuple(linear(tensors, _decode(settings), wanted, upstream, max_kept))
 
 
 @linear_loss.register_fake
@@ -160,7 +212,8 @@ def _(
     shapes = [input.shape[:-1] if _decode(settings)["reduction"] == "none" else []]
     matrices = input, linear_weight, linear_bias
     shapes += [x.shape if is_wanted else [0] for x, is_wanted in zip(matrices, wanted, strict=True)]
-    return tuple(input.new_empty(shape, dtype=_real(*matrices)) for shape in shapes)
+    real = real_dtype(*(x.dtype for x in matrices if x is not None))
+    return tuple(input.new_empty(shape, dtype=real) for shape in shapes)
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

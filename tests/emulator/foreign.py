@@ -1,5 +1,8 @@
 """GPU arrays of other libraries, each of which computes and frees on a stream of its own."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 
 from tests.emulator.driver import Stream
@@ -12,6 +15,7 @@ class _Exported(np.ndarray):
 class Tensor:
     """As PyTorch's: it has DLPack, and its library's `from_dlpack` orders the streams."""
 
+    __module__ = "emulated_tensors"
     stream: Stream  # the library's current one
 
     def __init__(self, gpu, host) -> None:
@@ -28,17 +32,20 @@ class Tensor:
         return exported.__dlpack__(max_version=max_version)
 
 
-def from_dlpack(array) -> None:
-    array.__dlpack__(stream=Tensor.stream.ptr)
+sys.modules[Tensor.__module__] = SimpleNamespace(
+    from_dlpack=lambda array: array.__dlpack__(stream=Tensor.stream.ptr)
+)
 
 
-class ImmutableArray(Tensor):
-    """As JAX's: its capsules have no version, which NumPy takes to mean read-only."""
+class ImmutableArray:
+    """As JAX's: its capsules have no version, and nothing can make its stream wait."""
 
-    __module__ = "library_without_from_dlpack"
+    def __init__(self, gpu, host) -> None:
+        self.tensor = Tensor(gpu, host)
+        self.array, self.__dlpack_device__ = self.tensor.array, self.tensor.__dlpack_device__
 
     def __dlpack__(self, *, stream, max_version=None, copy=None):
-        return super().__dlpack__(stream=stream)
+        return self.tensor.__dlpack__(stream=stream)
 
 
 class NumbaArray:

@@ -103,7 +103,7 @@ class UnownedMemory:
 
 class MemoryPointer:
     def __init__(self, mem: Memory | UnownedMemory, offset: int) -> None:
-        self.mem, self.ptr = mem, mem.ptr + offset
+        self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.allocation.device
 
     def __add__(self, offset: int) -> "MemoryPointer":
         return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)

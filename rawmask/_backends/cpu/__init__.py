@@ -1,100 +1,71 @@
 """The CPU backend: count, tally, one loop, finish."""
 
-import ctypes
-
 import numpy as np
 
-from rawmask._backends import (
-    Outcome,
-    counting_buffers,
-    new_gradient,
-    new_slopes,
-    new_values,
-    upstream_layout,
-)
+from rawmask._backends import allocate_saved, allocate_values, new_gradient
 from rawmask._backends.cpu import bad_data, count, threads
 from rawmask._backends.cpu.compiler import kernel
-from rawmask._backends.cpu.plan import plan_for
-from rawmask._layout import encode
+from rawmask._backends.cpu.plan import Plan, plan_for
 from rawmask._problem import Call
-from rawmask._record import WORD_OF, set_fields, set_operand
+from rawmask._record import SCHEDULE, WORD_OF
 
-_read_address = ctypes.c_ssize_t.from_address
-_DATA_OFFSET = object.__basicsize__
-
-
-class _Run:
-    """One call's record, and the arrays that it points to."""
-
-    def __init__(self, call: Call, saved: dict[str, np.ndarray]) -> None:
-        self.plan = plan_for(call.problem)
-        self.record = call.new_record(self.plan.record)
-        self.address, _ = self.record.buffer_info()
-        self.partials = np.empty(self.plan.partial_words)
-        self.attach({**call.arrays, **saved, "partials": self.partials})
-
-    def attach(self, arrays: dict[str, np.ndarray | None]) -> None:
-        # What NumPy's C macro PyArray_DATA reads. `array.ctypes` takes six times as long.
-        for name, array in arrays.items():
-            if array is not None:
-                self.record[WORD_OF[name]] = _read_address(id(array) + _DATA_OFFSET).value
-
-    def new_gradient(self) -> np.ndarray:
-        if not self.plan.zeros_are_free:
-            return new_gradient(np.empty, self.plan.problem)
-        set_fields(self.record, {"is_cleared": 1})  # so masked rows are not written either
-        return new_gradient(np.zeros, self.plan.problem)
-
-    def count(self) -> int:
-        """Returns 1 + the first bad position, or 0."""
-        _, chunks, elements = self.plan.counting
-        threads.run(kernel(count.count_chunks), self.address, chunks, elements)
-        return kernel(count.tally)(self.address, 0, chunks)
-
-    def loop(self) -> None:
-        _, chunks, elements = self.plan.summing
-        threads.run(self.plan.kernel, self.address, chunks, elements)
-
-    def loop_and_finish(self) -> int:
-        """Returns 1 + the first bad position, or 0."""
-        self.loop()
-        return kernel(count.finish)(self.address, 0, self.plan.summing.number)
+_VALUE, _SUMMARY, _GRADIENT = (WORD_OF[name] for name in ("value", "summary", "gradient"))
 
 
 class CpuBackend:
     name = "cpu"
 
-    def count(self, call: Call, loss: str) -> Outcome:
-        saved = counting_buffers(np, call.problem)
-        if bad := _Run(call, saved).count():
+    def count(self, call: Call, loss: str) -> None:
+        allocate_saved(call, np.empty, labels=True, slopes=False)
+        if bad := _count(call, _start(call)):
             raise bad_data.explain(call, bad - 1, loss)
-        return Outcome(saved)
 
-    def forward(self, call: Call, grad_out: np.ndarray | None, for_backward: bool) -> Outcome:
-        problem, formula = call.problem, call.problem.formula
-        saved = counting_buffers(np, problem)
-        if for_backward and plan_for(problem).saves_slopes:
-            saved["slopes"] = new_slopes(np, problem)
-        run = _Run(call, saved)
-        bad = run.count()
-        if (formula.unit_target or formula.is_soft) and (bad or grad_out is not None):
-            # Only the loop can see this bad data, so it runs once without writing anything.
-            bad = run.loop_and_finish()
-
-        if not bad:
-            values = new_values(np, problem)
-            gradient = run.new_gradient() if call.settings.grad and grad_out is None else grad_out
-            run.attach({"values": values, "gradient": gradient})
-            bad = run.loop_and_finish()
-        if bad:
+    def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
+        formula, arrays, record = call.problem.formula, call.arrays, call.record
+        allocate_saved(call, np.empty, labels=True, slopes=for_backward)
+        allocate_values(call, np.empty)
+        has_callers_gradient = "gradient" in arrays
+        plan = _start(call, with_gradient)
+        bad = _count(call, plan)
+        if (formula.unit_target or formula.is_soft) and (bad or has_callers_gradient):
+            # Only the loop can see this bad data, so it runs once without writing a gradient.
+            gradient, record[_GRADIENT] = record[_GRADIENT], 0
+            bad = _loop_and_finish(call, plan)
+            record[_GRADIENT] = gradient
+        if bad := bad or _loop_and_finish(call, plan):
             raise bad_data.explain(call, bad - 1, formula.loss)
-        return Outcome(saved, values, gradient)
 
-    def backward(self, call: Call, outcome: Outcome, upstream: np.ndarray) -> np.ndarray:
-        run = _Run(call, outcome.saved)
-        gradient = run.new_gradient()
-        set_operand(run.record, "upstream", encode(upstream_layout(call.problem, upstream)))
-        set_fields(run.record, {"replay": 1})
-        run.attach({"upstream": upstream, "gradient": gradient})
-        run.loop()
-        return gradient
+    def backward(self, call: Call) -> None:
+        plan = _start(call, with_gradient=True)
+        call.record[WORD_OF["replay"]] = 1
+        _loop(call, plan)
+
+
+def _start(call: Call, with_gradient: bool = False) -> Plan:
+    """Complete the call's arrays and its record."""
+    plan, record = plan_for(call.problem, call.size, call.sequences), call.record
+    record[SCHEDULE] = plan.schedule
+    if with_gradient and "gradient" not in call.arrays:
+        call.attach("gradient", new_gradient(call, np.zeros if plan.zeros_are_free else np.empty))
+        record[WORD_OF["is_cleared"]] = plan.zeros_are_free  # so masked rows are not written
+    call.attach("partials", np.empty(plan.partial_words))
+    record[_VALUE] = record[_VALUE] or record[_SUMMARY]
+    return plan
+
+
+def _count(call: Call, plan: Plan) -> int:
+    """Returns 1 + the first bad position, or 0."""
+    (address, _), (_, chunks, elements) = call.record.buffer_info(), plan.counting
+    threads.run(kernel(count.count_chunks), address, chunks, elements)
+    return kernel(count.tally)(address, 0, chunks)
+
+
+def _loop(call: Call, plan: Plan) -> None:
+    _, chunks, elements = plan.summing
+    threads.run(plan.kernel, call.record.buffer_info()[0], chunks, elements)
+
+
+def _loop_and_finish(call: Call, plan: Plan) -> int:
+    """Returns 1 + the first bad position, or 0."""
+    _loop(call, plan)
+    return kernel(count.finish)(call.record.buffer_info()[0], 0, plan.summing.number)

@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rawmask._arrays import as_array
 from rawmask._dtypes import is_float
 from rawmask._errors import DataError
 from rawmask._problem import Call
+from rawmask._record import INPUTS
 
 
 class Finding(NamedTuple):
@@ -27,8 +29,9 @@ def explain(call: Call, flat_position: int, loss: str) -> DataError:
 
 
 def _diagnose(call: Call, flat_position: int) -> tuple[str, tuple[int, ...], Any, str]:
-    problem, arrays = call.problem, call.arrays
-    position = tuple(map(int, np.unravel_index(flat_position, problem.positions)))
+    problem = call.problem
+    arrays = {name: _as_numpy(x) for name, x in call.arrays.items() if name in INPUTS}
+    position = tuple(map(int, np.unravel_index(flat_position, call.positions)))
 
     def entry(name: str) -> tuple[str, tuple[int, ...], Any]:
         index = tuple(min(i, n - 1) for i, n in zip(position, arrays[name].shape, strict=True))
@@ -52,3 +55,8 @@ def _diagnose(call: Call, flat_position: int) -> tuple[str, tuple[int, ...], Any
         advice = "For logits, use binary_cross_entropy_with_logits."
         return *entry("input"), f"a probability from 0 to 1. {advice}"
     return *entry("target"), f"0 to 1. To ignore it, pass ignore_value={entry('target')[2]!s}."
+
+
+def _as_numpy(array: Any) -> Any:
+    """The adapter's calls hold tensors."""
+    return as_array(array.detach() if hasattr(array, "detach") else array, "an argument")

@@ -29,12 +29,12 @@ from rawmask._backends.cpu.column_passes import (
 )
 from rawmask._backends.cpu.intrinsics import add_in_any_order
 from rawmask._backends.cpu.selection import is_weighted, weigh
-from rawmask._backends.cpu.tiles import TILE, fill
+from rawmask._backends.cpu.tiles import TILE, fill, read_float64
 from rawmask._backends.cpu.transposition import GROUP
 from rawmask._jit import Pointer, Record, inline, interleaved
 from rawmask._jit.intrinsics import advanced, local_array, pointer
 from rawmask._jit.operands import class_weight_of, locate, real_or
-from rawmask._jit.softmax import Statistics, evaluate_row
+from rawmask._jit.softmax import Slope, Statistics, evaluate_row, no_slope, save_slope
 from rawmask._jit.summary import gradient_scale, partial_at
 
 MAX_CLASSES = BLOCK // STRIP
@@ -96,6 +96,15 @@ def _compute(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
 
 
 @inline
+def _save_slopes(call: Record, tile: Tile) -> None:
+    """This loop does not need them, but a backward pass on another layout would."""
+    state = tile.state
+    for i in range(tile.length):
+        slope = Slope(state[MAXIMUM + i], state[A + i], state[B + i], state[LABEL_SLOPE + i])
+        save_slope(call, tile.start + i, slope if tile.labels[i] >= 0 else no_slope(type(slope.a)))
+
+
+@inline
 def _weigh_results(tile: Tile, weights: Pointer, gains: Pointer, scale: float) -> float:
     """Apply the weights to the losses and the slopes. Returns the losses' sum."""
     state, total = tile.state, 0.0
@@ -140,16 +149,15 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
 
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
-        partial.sum, partial.count, partial.invalid = 0.0, 0, 0
+        partial.total, partial.invalid = 0.0, 0
         end = min((chunk + 1) * call.chunk, call.positions)
         for start in range(chunk * call.chunk, end, call.tile_width):
             count, kept = min(call.tile_width, end - start), int32(0)
             for i in range(count):
                 labels[i] = pointer(call.labels, int32)[start + i]
                 kept = int32(kept + (labels[i] >= 0))
-            if call.weights:
-                for i in range(count):
-                    weights[i] = pointer(call.weights, float64)[start + i]
+            if call.sample_weight.address:
+                read_float64(call.sample_weight, start, count, weights)
             if is_weighted(call):
                 weigh(call, start, count, weights, gains)
             tile = Tile(start, count, False, places, block, state, labels)
@@ -158,7 +166,9 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
 
             if kept:
                 _compute(call, tile, formula, storage)
-            partial.sum += _weigh_results(tile, weights, gains, scale)
+            if call.slopes and not call.replay:
+                _save_slopes(call, tile)
+            partial.total += _weigh_results(tile, weights, gains, scale)
             if formula.is_soft and not partial.invalid:
                 partial.invalid = _first_negative_target(tile)
             if call.values:

@@ -10,7 +10,7 @@ from rawmask._backends.cpu.tiles import TILE, fill, read_float64
 from rawmask._jit import Pointer, Record, inline
 from rawmask._jit.intrinsics import SUMMARY, local_array, pointer, record_at
 from rawmask._jit.operands import class_weight_of, quotient
-from rawmask._jit.summary import close_sequence, close_summary, open_summary, partial_at
+from rawmask._jit.summary import close_sequence, partial_at, write_summary
 from rawmask._record import BAD, BAD_DATA, DROPPED, KEPT, MASKED
 
 
@@ -29,9 +29,6 @@ def _resolve_rows(call: Record, start: int, count: int, states: Pointer, weights
         state = BAD_DATA if (states[i] == KEPT) & (not in_range) else states[i]
         states[i] = state
         labels[i] = label if state == KEPT else MASKED if state == DROPPED else BAD
-    if call.weights:
-        for i in range(count):
-            pointer(call.weights, float64)[start + i] = weights[i]
     if call.class_weight.address:
         for i in range(count):
             weights[i] *= class_weight_of(call, max(labels[i], 0), float64)
@@ -64,7 +61,7 @@ def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any
     is_weighted = call.sample_weight.address or call.class_weight.address or call.sequence_scales
     for chunk in range(first, last):
         partial, sequence_weight = partial_at(call, chunk), 0.0
-        partial.sum, partial.count, partial.invalid = 0.0, 0, 0
+        partial.weight, partial.count, partial.invalid = 0.0, 0, 0
         end = min((chunk + 1) * call.counting_chunk, call.positions)
         for start in range(chunk * call.counting_chunk, end, TILE):
             count = min(TILE, end - start)
@@ -76,7 +73,7 @@ def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any
             _note_first_bad(partial, start, count, states)
             partial.count += kept
             if not call.sequence_scales:
-                partial.sum += _kept_weight(states, weights, 0, count) if is_weighted else kept
+                partial.weight += _kept_weight(states, weights, 0, count) if is_weighted else kept
                 continue
             done = 0
             while done < count:
@@ -84,33 +81,29 @@ def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any
                 boundary = (sequence + 1) * call.sequence_length - start
                 sequence_weight += _kept_weight(states, weights, done, min(boundary, count))
                 if boundary <= count:
-                    partial.sum += close_sequence(call, sequence, sequence_weight)
+                    partial.weight += close_sequence(call, sequence, sequence_weight)
                     sequence_weight = 0.0
                 done = boundary
 
 
 @inline
-def _add_partials(call: Record, chunks: int) -> tuple[float, int, int]:
-    total, count, invalid = 0.0, 0, 0
-    for chunk in range(chunks):
-        partial = partial_at(call, chunk)
-        total, count = total + partial.sum, count + partial.count
-        invalid = invalid or partial.invalid
-    return total, count, invalid
-
-
-@inline
 def tally(call: Record, first: int, last: int, formula: Any, storage: Any) -> int:
-    weight, count, invalid = _add_partials(call, last)
-    open_summary(call, weight, count, invalid)
+    weight, count, invalid = 0.0, 0, 0
+    for chunk in range(last):
+        partial = partial_at(call, chunk)
+        weight, count = weight + partial.weight, count + partial.count
+        invalid = invalid or partial.invalid
+    write_summary(call, 0.0, weight, count, invalid)
     return invalid
 
 
 @inline
 def finish(call: Record, first: int, last: int, formula: Any, storage: Any) -> int:
-    total, _, invalid = _add_partials(call, last)
-    summary = record_at(call.summary, SUMMARY)
-    if invalid:
-        summary.invalid = min(invalid, summary.invalid or invalid)
-    close_summary(call, total)
-    return summary.invalid
+    summary, total, invalid = record_at(call.summary, SUMMARY), 0.0, 0
+    for chunk in range(last):
+        partial = partial_at(call, chunk)
+        total, invalid = total + partial.total, invalid or partial.invalid
+    if summary.invalid:
+        invalid = min(summary.invalid, invalid or summary.invalid)
+    write_summary(call, total, summary.weight, summary.count, invalid)
+    return invalid

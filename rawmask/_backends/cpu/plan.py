@@ -8,12 +8,11 @@ from rawmask._backends.cpu.compiler import Kernel, kernel
 from rawmask._backends.cpu.storage import STORAGES
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.rounding import divide_up, round_up
-from rawmask._problem import Problem
-from rawmask._record import PARTIAL_WORDS, set_fields
+from rawmask._problem import SHORT_ROW, Problem
+from rawmask._record import PARTIAL_WORDS, schedule
 
 CHUNK_ELEMENTS = 2**16  # at least this many share a partial sum
 MAX_CHUNKS = 2**14
-SHORT_ROW = 96  # up to this many classes, a row alone does not fill the vectors
 FRESH_BYTES = 2**25  # glibc takes an allocation of this size from the system, already zeroed
 
 
@@ -30,25 +29,23 @@ class Chunks(NamedTuple):
 
 
 class Plan:
-    def __init__(self, problem: Problem) -> None:
-        self.problem, size, classes = problem, problem.size, problem.classes
+    def __init__(self, problem: Problem, size: int, sequences: int) -> None:
+        self.problem, classes = problem, problem.classes
         along_classes = all(problem.layouts[x].has_contiguous_rows for x in ("input", "gradient"))
         if not classes:
             self.loop, tile_width = pointwise.pointwise, TILE
         elif classes > (SHORT_ROW if along_classes else columns.MAX_CLASSES):
             self.loop, tile_width = rows.rows, 1
-        else:
+        else:  # a short row alone does not fill the vectors
             self.loop, tile_width = columns.columns, columns.tile_width(classes)
-        sequence = size // problem.sequences if problem.sequences and size else TILE
+        sequence = size // sequences if sequences and size else TILE
         self.counting = Chunks.of(size, 1, sequence)
         self.summing = Chunks.of(size, max(classes, 1), tile_width)
         self.partial_words = max(self.counting.number, self.summing.number) * PARTIAL_WORDS
-        self.saves_slopes = self.loop is rows.rows
         self.zeros_are_free = size * classes * problem.dtype.itemsize >= FRESH_BYTES
-
-        self.record = problem.record[:]
-        sizes = {"counting_chunk": self.counting.size, "chunk": self.summing.size}
-        set_fields(self.record, sizes | {"tile_width": tile_width})
+        self.schedule = schedule(
+            chunk=self.summing.size, counting_chunk=self.counting.size, tile_width=tile_width
+        )
 
     @functools.cached_property
     def kernel(self) -> Kernel:

@@ -96,7 +96,7 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
 
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
-        partial.sum, partial.count, partial.invalid = 0.0, 0, 0
+        partial.total, partial.invalid = 0.0, 0
         end = min((chunk + 1) * call.chunk, call.positions)
         for start in range(chunk * call.chunk, end, TILE):
             count = min(TILE, end - start)
@@ -134,11 +134,11 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
                 total += _apply_formula(formula, storage, part, stop, tile, second)
 
             if is_weighted(call):
-                partial.sum += _weighted_sum(count, states, weights, losses)
+                partial.total += _weighted_sum(count, states, weights, losses)
             elif formula.has_target and abs(total) < INFINITY:
-                partial.sum += total
+                partial.total += total
             else:  # values of both signs cancel, or the short sums overflowed
-                partial.sum += _sum(count, losses)
+                partial.total += _sum(count, losses)
             if formula.unit_target and not partial.invalid:
                 bad = _first_outside_domain(formula, storage, count, tile)
                 partial.invalid = 1 + start + bad if bad < TILE else 0

@@ -20,7 +20,7 @@ from rawmask._backends.cpu.tiles import copy_strided
 from rawmask._jit import Record, inline
 from rawmask._jit.intrinsics import address_of, local_array, pointer
 from rawmask._jit.operands import locate, real_or, row_weight
-from rawmask._jit.softmax import evaluate_row, save_slope, saved_slope, scaled
+from rawmask._jit.softmax import evaluate_row, no_slope, save_slope, saved_slope, scaled
 from rawmask._jit.summary import gradient_scale, partial_at
 
 
@@ -46,12 +46,14 @@ def rows(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
     terms, end = local_array(real, TERMS_AND_SPARE), min(last * call.chunk, call.positions)
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
-        partial.sum, partial.count, partial.invalid = 0.0, 0, 0
+        partial.total, partial.invalid = 0.0, 0
         for row in range(chunk * call.chunk, min((chunk + 1) * call.chunk, end)):
             label = int64(pointer(call.labels, int32)[row])
             if label < 0:
                 if call.values:
                     pointer(call.values, real)[row] = 0
+                if call.slopes and not call.replay:
+                    save_slope(call, row, no_slope(real))
                 if call.gradient.address and not call.is_cleared:
                     _clear_gradient(call, row)
                 continue
@@ -68,7 +70,7 @@ def rows(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
             if not call.replay:
                 found, is_bad = scan(call, visit, maximum, formula, storage)
                 loss, slope = evaluate_row(call, formula, found)
-                partial.sum += weight * loss
+                partial.total += weight * loss
                 if is_bad and not partial.invalid:
                     partial.invalid = 1 + row
                 if call.values:

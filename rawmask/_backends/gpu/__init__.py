@@ -1,7 +1,8 @@
-"""The two GPU backends, which differ only in who compiles the kernels.
+"""The two GPU backends, which differ in who compiles the kernels, and in which kernels there are.
 
-A loss takes three launches: count, tally, and its loop, whose last block adds up the total.
-Nothing here reads a device value, and each call has scratch memory of its own.
+A loss is one launch, whose last block adds up the total. The counting pass goes first only where
+its result is needed: for the gradient of a mean, and for `sequence_mean`. Nothing here reads a
+device value, and each call has scratch memory of its own.
 """
 
 import functools
@@ -9,116 +10,141 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rawmask._backends import (
-    Outcome,
-    counting_buffers,
-    new_gradient,
-    new_slopes,
-    new_values,
-    upstream_layout,
+from rawmask._backends import allocate_saved, allocate_values, new_gradient
+from rawmask._backends.gpu.plan import (
+    COUNT,
+    TILE_ROWS,
+    Kernel,
+    Pass,
+    counts_in_vectors,
+    is_worth_splitting,
+    plan_for,
 )
-from rawmask._backends.gpu.plan import Kernel, Launch, Plan, plan_count, plan_loop
-from rawmask._device import Array, Program, get_device
-from rawmask._layout import encode
+from rawmask._device import CupyDevice, Program, Properties, get_device
+from rawmask._dtypes import FLOAT64
 from rawmask._problem import Call
-from rawmask._record import CALL, PARTIAL_WORDS, STATISTICS_FIELDS, set_fields, set_operand
+from rawmask._record import CALL, PARTIAL_WORDS, SCHEDULE, STATISTICS_FIELDS, WORD_OF
 
 Compiler = Callable[[Kernel, int], Program]  # for an architecture
 
+COUNTING_WARPS = 8  # in a block
+COUNTED_PER_WARP = 128  # at least; in vectors, 16 times as many
+MAX_SEQUENCE_PIECES = 256
+
 _AS_ONE_VALUE = np.dtype((np.void, CALL.itemsize))
-_STREAMED = ("input", "target", "mask", "gradient")
-
-
-class _Run:
-    """One call's record, and the arrays that it points to."""
-
-    def __init__(self, call: Call, compiler: Compiler) -> None:
-        self.call, self.compiler, self.device = call, compiler, get_device()
-        self.properties = self.device.properties()
-        self.record = call.new_record(call.problem.record)
-        self.addresses: dict[str, int] = {}
-        self.reads: list[Array] = []
-        self.writes: list[Array] = []
-        self.attach(call.arrays, self.reads)
-
-    def attach(self, arrays: dict[str, Array], role: list[Array]) -> None:
-        for name, array in arrays.items():
-            if array is not None:
-                self.addresses[name] = array.data.ptr
-                role.append(array)
-
-    def count(self) -> dict[str, Array]:
-        problem, xp = self.call.problem, self.device.xp
-        saved = counting_buffers(xp, problem)
-        self.attach(saved, self.writes)
-        count, tally = plan_count(problem, self.properties, self._aligned("mask"))
-        scratch = {"partials": xp.empty(count.grid.blocks * PARTIAL_WORDS, np.float64)}
-        if problem.sequences and count.fields["pieces"] > 1:
-            scratch["piece_results"] = xp.empty(
-                (problem.sequences, count.fields["pieces"]), np.float64
-            )
-        self.attach(scratch, self.writes)
-        self.launch(count)
-        self.launch(tally)
-        return saved
-
-    def plan(self, upstream: Array | None) -> Plan:
-        problem = self.call.problem
-        streamed = ("input", "gradient") if problem.classes else _STREAMED
-        varies = upstream is not None and upstream.size > 1 and any(upstream.strides)
-        return plan_loop(problem, self.properties, self._aligned(*streamed), varies)
-
-    def launch(self, launch: Launch) -> None:
-        record = self.record[:]
-        set_fields(record, self.addresses)
-        set_fields(record, launch.fields)
-        program = self.compiler(launch.kernel, self.properties.architecture)
-        arguments = [np.frombuffer(record, _AS_ONE_VALUE)]
-        self.device.launch(program, launch.grid, tuple(arguments))
-
-    def _aligned(self, *names: str) -> bool:
-        return all(self.addresses.get(name, 0) % 16 == 0 for name in names)
+_INPUT, _TARGET, _MASK, _GRADIENT = (WORD_OF[x] for x in ("input", "target", "mask", "gradient"))
+_SUMMARY, _VALUE, _TICKET = (WORD_OF[x] for x in ("summary", "value", "ticket"))
+_PARTIALS, _PIECE_RESULTS = WORD_OF["partials"], WORD_OF["piece_results"]
+_PIECES, _PIECE_LENGTH = WORD_OF["counting_pieces"], WORD_OF["counting_chunk"]
+_IN_VECTORS = WORD_OF["counts_in_vectors"]
 
 
 class GpuBackend:
-    def __init__(self, name: str, compiler: Compiler) -> None:
-        self.name, self.compiler = name, functools.cache(compiler)
+    def __init__(self, name: str, compiler: Compiler, has_tuned_kernels: bool) -> None:
+        self.name, self.has_tuned_kernels = name, has_tuned_kernels
+        self.compiler = functools.cache(compiler)
 
-    def count(self, call: Call, loss: str) -> Outcome:
-        with get_device().beside(call.arrays["input"]):
-            saved = _Run(call, self.compiler).count()
-        return Outcome(saved)
+    def count(self, call: Call, loss: str) -> None:
+        device = get_device()
+        properties = device.properties()
+        allocate_saved(call, device.xp.empty, labels=True, slopes=False)
+        call.record[_IN_VECTORS] = counts_in_vectors(call.problem, _is_aligned(call))
+        blocks, piece_words = _divide_counting(call, properties)
+        _attach_scratch(call, device, blocks, piece_words)
+        program = self.compiler(COUNT, properties.architecture)
+        device.launch(program, (blocks, 32 * COUNTING_WARPS, 0), _as_arguments(call))
 
-    def forward(self, call: Call, grad_out: Array | None, for_backward: bool) -> Outcome:
-        problem, xp = call.problem, get_device().xp
-        with get_device().beside(call.arrays["input"]):
-            run, values, gradient = _Run(call, self.compiler), new_values(xp, problem), grad_out
-            if call.settings.grad and grad_out is None:
-                gradient = new_gradient(xp.empty, problem)
-            saved = run.count()
-            run.attach({"values": values, "gradient": gradient}, run.writes)
+    def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
+        device = get_device()
+        properties, empty = device.properties(), device.xp.empty
+        split_rows = _rows_to_split(call, properties)
+        in_two_passes = with_gradient and split_rows > 0
+        allocate_saved(call, empty, labels=False, slopes=for_backward or in_two_passes)
+        allocate_values(call, empty)
+        if with_gradient and "gradient" not in call.arrays:
+            call.attach("gradient", new_gradient(call, empty))
+        pass_: Pass = "fused" if with_gradient and not in_two_passes else "loss"
+        self._run(call, device, properties, pass_, split_rows)
+        if in_two_passes:
+            self._run(call, device, properties, "backward", split_rows)
 
-            plan = run.plan(call.arrays.get("upstream"))
-            launches = [plan.forward]
-            if call.settings.grad:
-                launches = [plan.fused] if plan.fused else [plan.forward, plan.backward]
-            blocks = plan.forward.grid.blocks
-            scratch = {"partials": xp.empty(blocks * PARTIAL_WORDS, np.float64)}
-            if plan.fused is None:
-                scratch["piece_results"] = xp.empty((blocks, STATISTICS_FIELDS), problem.real)
-            if problem.classes and (for_backward or plan.backward in launches):
-                scratch["slopes"] = saved["slopes"] = new_slopes(xp, problem)
-            run.attach(scratch, run.writes)
-            for launch in launches:
-                run.launch(launch)
-        return Outcome(saved, values, gradient)
+    def backward(self, call: Call) -> None:
+        device = get_device()
+        if "gradient" not in call.arrays:
+            call.attach("gradient", new_gradient(call, device.xp.empty))
+        properties = device.properties()
+        self._run(call, device, properties, "backward", _rows_to_split(call, properties))
 
-    def backward(self, call: Call, outcome: Outcome, upstream: Array) -> Array:
-        with get_device().beside(upstream):
-            run = _Run(call, self.compiler)
-            gradient = new_gradient(get_device().xp.empty, call.problem)
-            set_operand(run.record, "upstream", encode(upstream_layout(call.problem, upstream)))
-            run.attach({**outcome.saved, "upstream": upstream}, run.reads)
-            run.attach({"gradient": gradient}, run.writes)
-            run.launch(run.plan(upstream).backward)
-        return gradient
+    def _run(
+        self, call: Call, device: CupyDevice, properties: Properties, pass_: Pass, split_rows: int
+    ) -> None:
+        problem, size, record, aligned = call.problem, call.size, call.record, _is_aligned(call)
+        kernel, threads, shared_bytes, per_block, max_blocks, pieces, record[SCHEDULE] = plan_for(
+            problem,
+            properties,
+            pass_,
+            self.has_tuned_kernels,
+            aligned,
+            size >= TILE_ROWS,
+            split_rows,
+        )
+        blocks = min(-(-size * pieces // per_block), max_blocks) or 1
+        arguments, architecture = _as_arguments(call), properties.architecture
+        if pass_ != "backward":
+            record[_VALUE] = record[_VALUE] or record[_SUMMARY]
+            if problem.reduction == "sequence_mean" or (
+                pass_ == "fused"
+                and problem.reduction == "mean"
+                and not (call.has_denominator or problem.keeps_all)
+            ):
+                counting_blocks, piece_words = _divide_counting(call, properties)
+                _attach_scratch(call, device, max(blocks, counting_blocks), piece_words)
+                grid = counting_blocks, 32 * COUNTING_WARPS, 0
+                device.launch(self.compiler(COUNT, architecture), grid, arguments)
+            else:
+                _attach_scratch(call, device, blocks, split_rows * pieces * STATISTICS_FIELDS)
+        device.launch(
+            self.compiler(kernel, architecture), (blocks, threads, shared_bytes), arguments
+        )
+
+
+def _rows_to_split(call: Call, properties: Properties) -> int:
+    are_few = call.size < properties.multiprocessors
+    return call.size if are_few and is_worth_splitting(call.problem, properties) else 0
+
+
+def _is_aligned(call: Call) -> bool:
+    """Do the arrays that may move in vectors start on a 16-byte boundary?"""
+    record = call.record
+    addresses = record[_INPUT] | record[_GRADIENT]
+    if not call.problem.classes:
+        addresses |= record[_TARGET] | record[_MASK]
+    return addresses % 16 == 0
+
+
+def _attach_scratch(call: Call, device: CupyDevice, blocks: int, piece_words: int) -> None:
+    """One allocation: the ticket, each block's partial sums, and the pieces' results."""
+    record, partial_words = call.record, blocks * PARTIAL_WORDS
+    call.attach("ticket", device.xp.empty(1 + partial_words + piece_words, FLOAT64))
+    record[_PARTIALS] = record[_TICKET] + 8
+    record[_PIECE_RESULTS] = record[_PARTIALS] + 8 * partial_words
+
+
+def _divide_counting(call: Call, properties: Properties) -> tuple[int, int]:
+    """Returns the blocks, and the words for the results of the sequences' pieces."""
+    record, sequences, length = call.record, call.sequences, call.size
+    most = all_warps = 8 * properties.multiprocessors * COUNTING_WARPS
+    if sequences:
+        length //= sequences
+        most = min(-(-all_warps // sequences), MAX_SEQUENCE_PIECES)
+        record[_IN_VECTORS] &= length % 16 == 0
+    per_warp = 16 * COUNTED_PER_WARP if record[_IN_VECTORS] else COUNTED_PER_WARP
+    record[_PIECES] = pieces = min(-(-length // per_warp), most) or 1
+    record[_PIECE_LENGTH] = -(-length // (16 * pieces)) * 16  # which keeps vectors aligned
+    warps = min((sequences or 1) * pieces, all_warps)
+    return -(-warps // COUNTING_WARPS), sequences * pieces if pieces > 1 else 0
+
+
+def _as_arguments(call: Call) -> tuple[np.ndarray]:
+    """The record itself, not a copy: a launch reads its arguments at once."""
+    return (np.frombuffer(call.record, _AS_ONE_VALUE),)

@@ -1,9 +1,9 @@
-"""The `cupy` backend's source: a file from `cuda/`, and one line that specialises its template."""
+"""The `cupy` backend's source: a file from `cuda/`, after the definitions that specialise it."""
 
 import re
 from pathlib import Path
 
-from rawmask._backends.gpu.plan import Kernel, max_threads
+from rawmask._backends.gpu.plan import Kernel
 from rawmask._device import Program
 from rawmask._record import CALL
 
@@ -13,18 +13,16 @@ SOURCES = _PACKAGE / "_cuda" if (_PACKAGE / "_cuda").is_dir() else _PACKAGE.pare
 
 
 def build(kernel: Kernel, architecture: int) -> Program:
-    name, template = f"rawmask_{kernel.loop}", kernel.loop
-    if kernel.formula is not None and kernel.dtype is not None:
-        storage = kernel.dtype.name.capitalize()
-        template += f"<{kernel.formula.cpp_name}, {storage}, {str(kernel.gradient).lower()}>"
-        name += f"_{kernel.formula.cpp_name}_{storage}{'_gradient' * kernel.gradient}"
-    file = "count.cu" if kernel.loop == "tally" else f"{kernel.loop}.cu"
-    entry = (
-        f'static_assert(sizeof(Call) == {CALL.itemsize}, "records.cuh differs from _record.py");\n'
-        f'extern "C" __global__ void __launch_bounds__({max_threads(kernel.dtype)})\n'
-        f"{name}(const __grid_constant__ Call call) {{ {template}(call); }}\n"
-    )
-    return Program(name, "cuda", f"{with_headers(file, set())}\n{entry}")
+    definitions = {
+        "STORAGE": kernel.dtype.name.capitalize(),
+        "FORMULA": kernel.formula and kernel.formula.cpp_name,
+        "GRADIENT": int(kernel.gradient),
+        **dict(kernel.settings),
+    }
+    code = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
+    code += with_headers(f"{kernel.loop}.cu", set())
+    code += f'\nstatic_assert(sizeof(Call) == {CALL.itemsize}, "records.cuh is out of date");\n'
+    return Program(kernel.loop, "cuda", code)
 
 
 def with_headers(file: str, included: set[str], folder: Path = SOURCES) -> str:

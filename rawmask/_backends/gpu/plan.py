@@ -1,34 +1,25 @@
 """Which kernel a problem gets, and how its work is divided. Both GPU backends share this."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.rounding import divide_up, round_up
-from rawmask._device import STATIC_SHARED, Grid, Properties
-from rawmask._dtypes import DType
+from rawmask._device import STATIC_SHARED, Properties
+from rawmask._dtypes import FLOAT32, FLOAT64, DType
 from rawmask._formulas import Formula
-from rawmask._problem import Problem
+from rawmask._problem import SHORT_ROW, Problem
+from rawmask._record import Words, schedule
+
+Pass = Literal["loss", "fused", "backward"]
 
 WARP = 32
-THREADS = 256
-BLOCKS_PER_MULTIPROCESSOR = 32  # in a grid, at most: the last block adds up a sum from each
-
-COUNTED_PER_WARP = 128  # at least; and a multiple of this, which keeps vectors aligned
-MAX_SEQUENCE_PIECES = 256
-WARP_ROW_BYTES = 4096  # longer rows get a block each
-BYTES_PER_THREAD = 128  # of such a row
+MAX_BLOCKS = 2**16 - 1  # that the ticket can count
+TILE_ROW_BYTES = 1024  # longer rows have no tiles
+TILE_ROWS = 32  # nor have fewer rows
+WARP_ROW_BYTES = 4096  # in the general kernel, longer rows get a block each
 PIECE_BYTES = 16384  # of a split row, at least
-SERIAL_CLASSES = 256  # that one thread adds up singly, at most, so that rounding stays small
-
-
-def max_threads(dtype: DType | None) -> int:
-    """A block's limit, which holds the kernels to 64 registers. float64 needs register pairs."""
-    return 512 if dtype is not None and dtype.itemsize == 8 else 1024
-
-
-def pixels_per_thread(dtype: DType) -> int:
-    """In the columns loop. Eight half-precision ones would spill registers."""
-    return 2 if dtype.itemsize == 8 else 4
+SERIAL_SUMS = 256  # that one thread adds up one by one, at most, so that rounding stays small
 
 
 class Kernel(NamedTuple):
@@ -36,148 +27,229 @@ class Kernel(NamedTuple):
 
     loop: str
     formula: Formula | None = None
-    dtype: DType | None = None
+    dtype: DType = FLOAT32
     gradient: bool = False
+    settings: tuple[tuple[str, int], ...] = ()  # macros of the C++
 
 
-class Launch(NamedTuple):
-    kernel: Kernel
-    grid: Grid
-    fields: dict[str, int]  # of the CALL record
+COUNT = Kernel("count")
 
 
 class Plan(NamedTuple):
-    forward: Launch  # the loss alone
-    fused: Launch | None  # None for split rows, which take forward, then backward
-    backward: Launch
+    kernel: Kernel
+    threads: int
+    shared_bytes: int
+    per_block: int  # positions, or pieces of rows, that a block takes at a time
+    max_blocks: int
+    pieces: int  # that a row is split into
+    schedule: Words  # the record's fields for all this
+
+
+def max_threads(dtype: DType) -> int:
+    """A block's limit, which holds the kernels to 64 registers. float64 needs register pairs."""
+    return 512 if dtype.itemsize == 8 else 1024
+
+
+def is_worth_splitting(problem: Problem, device: Properties) -> bool:
+    """Should a few such rows be split over blocks? One that fits on the chip is read only once."""
+    registers = 16 * SETTINGS["cross_entropy"]["held"] * max_threads(problem.dtype)
+    is_long = problem.classes * problem.dtype.itemsize > device.shared_per_block + registers
+    return is_long and problem.reduction != "sequence_mean"  # which would take a third launch
+
+
+@functools.lru_cache(maxsize=512)
+def plan_for(
+    problem: Problem,
+    device: Properties,
+    pass_: Pass,
+    has_tuned_kernels: bool,
+    aligned: bool,
+    fills_a_tile: bool,
+    split_rows: int,
+) -> Plan:
+    """`aligned` says that the arrays that may move in vectors start on a 16-byte boundary.
+
+    `split_rows` is the number of rows if they are to be split, or else 0.
+    """
+    planner = _Planner(problem, device, pass_, aligned)
+    if not problem.classes:
+        return planner.pointwise()
+    if split_rows:
+        return planner.split_rows(split_rows)
+    if not (has_tuned_kernels and problem.formula.has_labels):
+        return planner.rows()
+
+    classes, streams = problem.classes, planner.streams
+    if not streams[0].has_contiguous_rows:
+        is_short = classes <= SERIAL_SUMS * SETTINGS["columns"]["batch"]
+        return planner.columns() if is_short else planner.rows()
+    if planner.row_bytes <= TILE_ROW_BYTES:
+        is_packed = aligned and all(x.is_packed(classes) for x in streams)
+        return planner.tiles() if is_packed and fills_a_tile else planner.rows()
+    weighs_classes = problem.formula.weighs_classes and "class_weight" in problem.layouts
+    if streams[1].has_contiguous_rows and problem.dtype != FLOAT64 and not weighs_classes:
+        return planner.cross_entropy()
+    return planner.rows()
+
+
+def counts_in_vectors(problem: Problem, aligned: bool) -> bool:
+    mask = problem.layouts.get("mask")
+    if problem.classes or problem.has_sentinels or "sample_weight" in problem.layouts:
+        return False
+    return mask is None or (aligned and mask.dtype.itemsize == 1 and mask.holds_vectors(16))
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(0, at_least - 1).bit_length()
 
 
-def _blocks(items: int, per_block: int, device: Properties) -> int:
-    limit = device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
-    return max(1, min(divide_up(items, per_block), limit))
+class _Planner:
+    """One method for each kernel."""
 
+    def __init__(self, problem: Problem, device: Properties, pass_: Pass, aligned: bool) -> None:
+        self.problem, self.device, self.pass_, self.aligned = problem, device, pass_, aligned
+        self.streams = problem.layouts["input"], problem.layouts["gradient"]
+        self.row_bytes = problem.classes * problem.dtype.itemsize
+        self.shared_bytes = device.shared_per_block - STATIC_SHARED
+        # A row is needed twice when its statistics and its gradient come from one launch.
+        self.caches = pass_ == "fused" or (pass_ == "backward" and problem.classes <= SHORT_ROW)
 
-@functools.lru_cache(maxsize=512)
-def plan_count(problem: Problem, device: Properties, aligned: bool) -> tuple[Launch, Launch]:
-    sequences = max(1, problem.sequences)
-    length = max(1, problem.size // sequences)
-    mask = problem.layouts.get("mask")
-    vectorised = (
-        not (problem.classes or problem.sentinels or "sample_weight" in problem.layouts)
-        and (mask is None or (aligned and mask.dtype.itemsize == 1 and mask.holds_vectors(16)))
-        and (mask is None or sequences == 1 or length % 16 == 0)
-    )
-    warps = THREADS // WARP
-    pieces = divide_up(device.multiprocessors * 8 * warps, sequences)
-    if problem.sequences:
-        pieces = min(pieces, MAX_SEQUENCE_PIECES)
-    chunk = round_up(divide_up(length, pieces), COUNTED_PER_WARP * (16 if vectorised else 1))
-    pieces = divide_up(length, chunk)
-    blocks = _blocks(sequences * pieces, warps, device)
-    fields: dict[str, int] = {
-        "chunk": chunk, "pieces": pieces, "vectorised": vectorised, "partial_count": blocks,
-    }  # fmt: skip
-    return (
-        Launch(Kernel("count"), Grid(blocks, THREADS), fields),
-        Launch(Kernel("tally"), Grid(1, THREADS), fields),
-    )
+    def plan(
+        self,
+        loop: str,
+        threads: int,
+        per_block: int,
+        shared_bytes: int = 0,
+        macros: dict[str, int] | None = None,
+        pieces: int = 1,
+        **fields: int,
+    ) -> Plan:
+        problem = self.problem
+        settings = tuple((name, int(value)) for name, value in (macros or {}).items())
+        waves = SETTINGS["rows" if loop == "split_rows" else loop]["waves"]
+        return Plan(
+            Kernel(loop, problem.formula, problem.dtype, self.pass_ != "loss", settings),
+            threads,
+            shared_bytes,
+            per_block,
+            MAX_BLOCKS if pieces > 1 else min(self.device.multiprocessors * waves, MAX_BLOCKS),
+            pieces,
+            schedule(
+                replay=self.pass_ == "backward",
+                counts_in_vectors=counts_in_vectors(problem, self.aligned),
+                pieces=pieces,
+                **fields,
+            ),
+        )
 
+    def pointwise(self) -> Plan:
+        vectorised = self.aligned and self._holds_plain_vectors()
+        width = 16 // self.problem.dtype.itemsize if vectorised else 1
+        threads = min(SETTINGS["pointwise"]["threads"], max_threads(self.problem.dtype))
+        return self.plan("pointwise", threads, 2 * width * threads, vectorised=vectorised)
 
-@functools.lru_cache(maxsize=512)
-def plan_loop(problem: Problem, device: Properties, aligned: bool, upstream_varies: bool) -> Plan:
-    """`aligned` says that the per-position arrays all start on a 16-byte boundary."""
-    if not problem.classes:
-        vectorised = aligned and not upstream_varies and _holds_plain_vectors(problem)
-        width = 16 // problem.dtype.itemsize if vectorised else 1
-        grid = Grid(_blocks(problem.size, 2 * width * THREADS, device), THREADS)
-        return _three_passes("pointwise", problem, grid, {"vectorised": vectorised})
-
-    pixels = pixels_per_thread(problem.dtype)
-    if aligned and _holds_pixel_vectors(problem, pixels):
-        grid = Grid(_blocks(problem.size, pixels * THREADS, device), THREADS)
-        return _three_passes("columns", problem, grid, {})
-
-    row_bytes = problem.classes * problem.dtype.itemsize
-    is_very_long = row_bytes > max(device.shared_per_block, 2**16)
-    if is_very_long and 0 < problem.size < device.multiprocessors:
-        return _split_rows(problem, device)
-    return _rows(problem, device)
-
-
-def _three_passes(loop: str, problem: Problem, grid: Grid, fields: dict[str, int]) -> Plan:
-    loss_only = Kernel(loop, problem.formula, problem.dtype)
-    with_gradient = loss_only._replace(gradient=True)
-    return Plan(
-        Launch(loss_only, grid, fields),
-        Launch(with_gradient, grid, fields),
-        Launch(with_gradient, grid, {**fields, "replay": 1}),
-    )
-
-
-def _holds_plain_vectors(problem: Problem) -> bool:
-    layouts, width = problem.layouts, 16 // problem.dtype.itemsize
-    if problem.sequences or "sample_weight" in layouts or "pos_weight" in layouts:
-        return False
-    if mask := layouts.get("mask"):
-        is_regular = mask.holds_vectors(width) or mask.repeats_over_vectors(width)
-        if mask.dtype.itemsize != 1 or not is_regular:
+    def _holds_plain_vectors(self) -> bool:
+        problem, layouts = self.problem, self.problem.layouts
+        width = 16 // problem.dtype.itemsize
+        if problem.reduction == "sequence_mean" or layouts.keys() & {"sample_weight", "pos_weight"}:
             return False
-    streams = [layouts[name] for name in ("input", "target") if name in layouts]
-    return all(x.dtype == problem.dtype and x.holds_vectors(width) for x in streams)
+        if "upstream" in layouts and any(layouts["upstream"].strides):
+            return False
+        if mask := layouts.get("mask"):
+            is_regular = mask.holds_vectors(width) or mask.repeats_over_vectors(width)
+            if mask.dtype.itemsize != 1 or not is_regular:
+                return False
+        streams = [layouts[name] for name in ("input", "target") if name in layouts]
+        return all(x.dtype == problem.dtype and x.holds_vectors(width) for x in streams)
 
+    def cross_entropy(self) -> Plan:
+        settings, vectors = SETTINGS["cross_entropy"], self.row_bytes // 16
+        held, most = settings["held"], max_threads(self.problem.dtype)
+        # No more than a thread can keep while its multiprocessor runs all the threads that it can.
+        room = held + self.device.shared_per_multiprocessor // (16 * most) - 1
+        each = min(settings["vectors_per_thread"], room)
+        threads = min(max(_power_of_two(divide_up(vectors, each)), WARP), most)
+        slots = min(divide_up(vectors, threads) - held, self.shared_bytes // (16 * threads))
+        cache_bytes = 16 * max(slots, 0) * self.caches
 
-def _holds_pixel_vectors(problem: Problem, pixels: int) -> bool:
-    return (
-        not problem.formula.weighs_classes
-        and 1 < problem.classes <= SERIAL_CLASSES
-        and problem.size % pixels == 0
-        and all(problem.layouts[name].holds_vectors(pixels) for name in ("input", "gradient"))
-    )
+        logits, gradient = self.streams
+        in_step = logits[1:] == gradient[1:] or not any(
+            stride % 16 for stride in logits.strides + gradient.strides
+        )
+        is_shifted = self.pass_ != "loss" and not (self.aligned and in_step)
+        macros = {
+            "THREADS": threads,
+            "HELD": held,
+            "AHEAD": settings["ahead"],
+            "SHIFTED": is_shifted,
+        }
+        return self.plan(
+            "cross_entropy", threads, 1, threads * cache_bytes, macros, cache_bytes=cache_bytes
+        )
 
+    def columns(self) -> Plan:
+        settings, problem = SETTINGS["columns"], self.problem
+        # More pixels would spill registers.
+        pixels = 2 if problem.dtype == FLOAT64 or problem.formula.weighs_classes else 4
+        pixels, is_short = min(pixels, settings["pixels"]), problem.classes <= SHORT_ROW
+        while pixels > 1 and (
+            not (self.aligned and all(x.holds_vectors(pixels) for x in self.streams))
+            or (is_short and pixels * self.row_bytes > settings["cache_bytes"])
+        ):
+            pixels //= 2
+        cache_bytes, threads = (
+            pixels * self.row_bytes * (is_short and self.caches),
+            settings["threads"],
+        )
+        while threads * cache_bytes > self.shared_bytes:
+            threads //= 2
+        macros = {
+            "THREADS": threads,
+            "PIXELS": pixels,
+            "BATCH": settings["batch"],
+            "CACHED": cache_bytes > 0,
+        }
+        return self.plan("columns", threads, threads * pixels, threads * cache_bytes, macros)
 
-def _team(problem: Problem, device: Properties) -> int:
-    row_bytes, most = problem.classes * problem.dtype.itemsize, max_threads(problem.dtype)
-    if not problem.layouts["input"].has_contiguous_rows:
-        # Neighbouring rows are adjacent in memory, so the fewer threads on each, the better.
-        return min(_power_of_two(divide_up(problem.classes, SERIAL_CLASSES)), most)
-    if row_bytes <= WARP_ROW_BYTES:
-        return min(_power_of_two(divide_up(problem.classes, 4)), WARP)
-    # Where two rows fit a multiprocessor, one block can read while the other writes.
-    two_fit = 2 * (row_bytes + 2 * STATIC_SHARED) <= device.shared_per_multiprocessor
-    return min(_power_of_two(divide_up(row_bytes, BYTES_PER_THREAD)), most // (1 + two_fit))
+    def tiles(self) -> Plan:
+        settings = SETTINGS["tiles"]
+        team = min(_power_of_two(divide_up(self.row_bytes, settings["bytes_per_thread"])), WARP)
+        threads = max(settings["threads"], 8 * team)  # eight rows are a whole number of vectors
+        while threads + threads // team * self.row_bytes > self.shared_bytes:
+            threads //= 2
+        rows = threads // team
+        return self.plan("tiles", threads, rows, threads + rows * self.row_bytes, team=team)
 
+    def rows(self) -> Plan:
+        classes, team = self.problem.classes, self._team()
+        threads = SETTINGS["rows"]["threads"] if team <= WARP else team
+        teams, cache_bytes = threads // team, 0
+        if self.caches and (self.streams[0].has_contiguous_rows or classes <= SHORT_ROW):
+            # A row may start anywhere in a vector. What does not fit is read a second time.
+            whole_row = round_up(self.row_bytes - self.problem.dtype.itemsize + 16, 16)
+            cache_bytes = min(whole_row, self.shared_bytes // teams // 16 * 16)
+        fields = {"team": team, "chunk": classes, "cache_bytes": cache_bytes}
+        return self.plan("rows", threads, teams, teams * cache_bytes, None, 1, **fields)
 
-def _rows(problem: Problem, device: Properties) -> Plan:
-    team = _team(problem, device)
-    threads = THREADS if team <= WARP else team
-    teams = threads // team
-    grid = Grid(_blocks(problem.size, teams, device), threads)
-    plan = _three_passes(
-        "rows", problem, grid, {"team": team, "pieces": 1, "chunk": problem.classes}
-    )
-    if not problem.layouts["input"].has_contiguous_rows:
-        return plan
-    # A row may start anywhere in a vector. What does not fit is read a second time.
-    whole_row = round_up((problem.classes - 1) * problem.dtype.itemsize + 16, 16)
-    cache_bytes = min(whole_row, (device.shared_per_block - STATIC_SHARED) // teams // 16 * 16)
-    fused = Launch(
-        plan.backward.kernel,
-        grid._replace(shared_bytes=teams * cache_bytes),
-        {**plan.forward.fields, "cache_bytes": cache_bytes},
-    )
-    return plan._replace(fused=fused)
+    def _team(self) -> int:
+        classes, most = self.problem.classes, max_threads(self.problem.dtype)
+        if not self.streams[0].has_contiguous_rows:
+            # Neighbouring rows are adjacent in memory, so the fewer threads on each, the better.
+            return min(_power_of_two(divide_up(classes, SERIAL_SUMS)), most)
+        if self.row_bytes <= WARP_ROW_BYTES:
+            return min(_power_of_two(divide_up(classes, 4)), WARP)
+        # Where two rows fit a multiprocessor, one block can read while the other writes.
+        two_fit = 2 * (self.row_bytes + 2 * STATIC_SHARED) <= self.device.shared_per_multiprocessor
+        wanted = _power_of_two(divide_up(self.row_bytes, SETTINGS["rows"]["bytes_per_thread"]))
+        return min(wanted, most // (1 + two_fit))
 
-
-def _split_rows(problem: Problem, device: Properties) -> Plan:
-    blocks = device.multiprocessors * max_threads(problem.dtype) // THREADS
-    even_share = divide_up(problem.classes, divide_up(blocks, problem.size))
-    chunk = max(round_up(even_share, 16), PIECE_BYTES // problem.dtype.itemsize)
-    pieces = divide_up(problem.classes, chunk)
-    grid = Grid(problem.size * pieces, THREADS)
-    plan = _three_passes("rows", problem, grid, {"team": THREADS, "pieces": pieces, "chunk": chunk})
-    forward = plan.forward._replace(kernel=Kernel("split_rows", problem.formula, problem.dtype))
-    return Plan(forward, None, plan.backward)
+    def split_rows(self, rows: int) -> Plan:
+        """These have no fused pass: the loss is one launch, and the gradient another."""
+        classes, dtype, threads = self.problem.classes, self.problem.dtype, 256
+        blocks = self.device.multiprocessors * max_threads(dtype) // threads
+        even_share = divide_up(classes, divide_up(blocks, rows))
+        chunk = max(round_up(even_share, 16), PIECE_BYTES // dtype.itemsize)
+        loop = "split_rows" if self.pass_ == "loss" else "rows"
+        return self.plan(
+            loop, threads, 1, pieces=divide_up(classes, chunk), team=threads, chunk=chunk
+        )

@@ -1,4 +1,4 @@
-"""The `numba-cuda` backend: the kernels of `cuda/`, file for file, written in Python."""
+"""The `numba-cuda` backend: the general kernels of `cuda/`, written in Python."""
 
 from collections.abc import Callable
 from importlib.util import find_spec

@@ -19,7 +19,7 @@ from numba.cuda import dispatcher
 from numba.misc.appdirs import user_cache_dir
 
 from rawmask._backends.gpu.plan import Kernel, max_threads
-from rawmask._backends.numba_cuda import columns, count, pointwise, rows, split_rows
+from rawmask._backends.numba_cuda import count, pointwise, rows, split_rows
 from rawmask._backends.numba_cuda.intrinsics import pass_by_value
 from rawmask._backends.numba_cuda.storage import storage_for
 from rawmask._device import Program
@@ -29,11 +29,9 @@ from rawmask._user_formulas import uncompilable
 
 _LOOPS = {
     "count": count.count,
-    "tally": count.tally,
     "pointwise": pointwise.pointwise,
     "rows": rows.rows,
     "split_rows": split_rows.split_rows,
-    "columns": columns.columns,
 }
 
 
@@ -42,7 +40,7 @@ def build(kernel: Kernel, architecture: int) -> Program:
     architecture = min(architecture, 80)
     formula, dtype = kernel.formula, kernel.dtype
     name = f"rawmask_{kernel.loop}"
-    if formula is not None and dtype is not None:
+    if formula is not None:
         name += f"_{formula.__name__}_{dtype.name}{'_gradient' * kernel.gradient}"
     if formula is not None and not formula.is_builtin:
         try:
@@ -75,7 +73,7 @@ def _toolkit() -> str:
 
 def _compile(kernel: Kernel, architecture: int, name: str) -> str:
     loop, formula, gradient = _LOOPS[kernel.loop], kernel.formula, kernel.gradient
-    storage = None if kernel.dtype is None else storage_for(kernel.dtype, architecture)
+    storage = storage_for(kernel.dtype, architecture)
 
     def entry(call: Record) -> None:
         pass_by_value(call)

@@ -1,41 +1,29 @@
 """The counting pass, which reads masks, labels and weights but no input.
 
-`count` leaves a partial sum for each block, and `tally`, one block, turns those into the divisor.
+It runs first when a mean's gradient needs the divisor, or `sequence_mean` each sequence's weight.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from numba import cuda, float64, int32, int64, uint32, uint64
+from numba import cuda, float64, int32, int64, uint32
 
 from rawmask._backends.gpu.plan import WARP
-from rawmask._backends.numba_cuda.intrinsics import load_words
-from rawmask._backends.numba_cuda.reduce import add, block_sum, team_reduce
-from rawmask._backends.numba_cuda.selection import sample_weight_of, select
+from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words
+from rawmask._backends.numba_cuda.reduce import add, team_reduce
+from rawmask._backends.numba_cuda.selection import label_of
+from rawmask._backends.numba_cuda.summary import (
+    Sums,
+    count_position,
+    gather_in_last_block,
+    plus,
+    publish,
+)
 from rawmask._jit import Record, Static, inline
 from rawmask._jit.intrinsics import local_array, pointer
-from rawmask._jit.operands import as_integer, class_weight_of, locate, quotient
-from rawmask._jit.summary import close_sequence, open_summary, partial_at
-from rawmask._record import BAD, BAD_DATA, DROPPED, KEPT, MASKED
+from rawmask._jit.operands import locate, quotient
+from rawmask._jit.summary import close_sequence
 
 _SIXTEEN_BYTES = Static("bytes", word=uint32, words=4, bytes=16)
-
-
-class Sums(NamedTuple):
-    """A PARTIAL record, in registers."""
-
-    sum: float
-    kept: int
-    invalid: int
-
-
-@inline
-def plus(a: Sums, b: Sums) -> Sums:
-    return Sums(a.sum + b.sum, a.kept + b.kept, a.invalid + b.invalid)
-
-
-@inline
-def _block_sums(own: Sums) -> Sums:
-    return Sums(block_sum(own.sum), block_sum(own.kept), block_sum(own.invalid))
 
 
 @inline
@@ -44,44 +32,27 @@ def _nonzero_bytes(word: int) -> int:
 
 
 @inline
-def _count_position(call: Record, position: int) -> Sums:
-    """For a class loss this leaves one int32 for each row, so the softmax loops need no masks."""
-    reads_target = (call.has_labels | call.sentinel_count | call.ignores_nan) != 0
-    selection = select(call, position, reads_target)
-    state = selection.state
-    label = as_integer(call.target, selection.target) if call.has_labels else 0
-    if state == KEPT and call.has_labels and uint64(label) >= uint64(call.classes):
-        state = BAD_DATA
-
-    weight = sample_weight_of(call, selection, float64) if state == KEPT else 0.0
-    if call.labels:
-        pointer(call.labels, int32)[position] = (
-            label if state == KEPT else MASKED if state == DROPPED else BAD
-        )
-    if call.weights:
-        pointer(call.weights, float64)[position] = weight
-    if state == KEPT:
-        weight *= class_weight_of(call, label, float64)
-    return Sums(weight, int64(state != DROPPED), int64(state == BAD_DATA))
-
-
-@inline
-def _count_range(call: Record, begin: int, end: int, lane: int) -> Sums:
-    """One lane's share of positions `begin` to `end`."""
+def _count_range(call: Record, begin: int, end: int, lane: int, own: Sums) -> Sums:
+    """`own` with one lane's share of positions `begin` to `end`, whose weight replaces its own."""
     kept = 0
-    if call.vectorised and not call.mask.address:  # nothing can drop a position
+    if call.counts_in_vectors and not call.mask.address:  # nothing can drop a position
         kept, begin = end - begin if lane == 0 else 0, end
-    elif call.vectorised:  # only a byte mask can
+    elif call.counts_in_vectors:  # only a byte mask can
         flags, position = local_array(uint32, 4), begin + 16 * lane
         while position + 16 <= end:
+            keep_rolled()
             load_words(locate(call.mask, position), flags, 0, _SIXTEEN_BYTES)
             for i in range(4):
                 kept += _nonzero_bytes(flags[i])
             position += 16 * WARP
         begin = end - (end - begin) % 16
-    own, position = Sums(float64(kept), kept, 0), begin + lane
+    own, position = Sums(0.0, float64(kept), own.kept + kept, own.invalid), begin + lane
     while position < end:
-        own = plus(own, _count_position(call, position))
+        keep_rolled()
+        label = label_of(call, position)
+        if call.labels:
+            pointer(call.labels, int32)[position] = label
+        own = plus(own, count_position(call, position, label))
         position += WARP
     return own
 
@@ -89,38 +60,34 @@ def _count_range(call: Record, begin: int, end: int, lane: int) -> Sums:
 @inline
 def count(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
     """A warp takes one piece of one sequence at a time. Without sequence_mean, all is one."""
-    lane, warps, length = cuda.threadIdx.x % WARP, cuda.blockDim.x // WARP, call.sequence_length
-    own, item = Sums(0.0, 0, 0), cuda.blockIdx.x * warps + cuda.threadIdx.x // WARP
-    while item < quotient(call.positions, length) * call.pieces:
-        sequence = quotient(item, call.pieces)
-        start, offset = sequence * length, (item - sequence * call.pieces) * call.chunk
-        piece = _count_range(call, start + offset, start + min(offset + call.chunk, length), lane)
-        weight = team_reduce(piece.sum, WARP, add)
-        if lane == 0 and call.sequence_scales and call.pieces > 1:
-            pointer(call.piece_results, float64)[item], weight = weight, 0.0
+    lane = cuda.laneid
+    length, pieces, piece_length = call.sequence_length, call.counting_pieces, call.counting_chunk
+    sequences = quotient(call.positions, length)
+    splits_sequences = call.sequence_scales != 0 and pieces > 1
+    piece_weights = pointer(call.piece_results, float64)
+
+    own, item = Sums(0.0, 0.0, 0, 0), int64(uint32(cuda.grid(1)) >> 5)
+    while item < sequences * pieces:
+        sequence = quotient(item, pieces)
+        start, offset = sequence * length, min((item - sequence * pieces) * piece_length, length)
+        end = start + min(offset + piece_length, length)
+        piece = _count_range(call, start + offset, end, lane, own)
+        weight = team_reduce(piece.weight, WARP, add)
+        if lane == 0 and splits_sequences:
+            piece_weights[item], weight = weight, 0.0
         elif lane == 0 and call.sequence_scales:
             weight = close_sequence(call, sequence, weight)
-        own = plus(own, Sums(weight if lane == 0 else 0.0, piece.kept, piece.invalid))
-        item += cuda.gridDim.x * warps
-    block = _block_sums(own)
-    if cuda.threadIdx.x == 0:
-        partial = partial_at(call, cuda.blockIdx.x)
-        partial.sum, partial.count, partial.invalid = block
+        own = Sums(0.0, own.weight + (weight if lane == 0 else 0.0), piece.kept, piece.invalid)
+        item += uint32(cuda.gridsize(1)) >> 5
+    is_last, own = gather_in_last_block(call, own)
+    if not is_last:
+        return
 
-
-@inline
-def tally(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
-    own, block, sequence = Sums(0.0, 0, 0), int64(cuda.threadIdx.x), int64(cuda.threadIdx.x)
-    while block < call.partial_count:
-        partial = partial_at(call, block)
-        own = plus(own, Sums(partial.sum, partial.count, partial.invalid))
-        block += cuda.blockDim.x
-    while call.piece_results and sequence < quotient(call.positions, call.sequence_length):
+    sequence = int64(cuda.threadIdx.x)
+    while splits_sequences and sequence < sequences:
         weight = 0.0
-        for i in range(call.pieces):
-            weight += pointer(call.piece_results, float64)[sequence * call.pieces + i]
-        own = plus(own, Sums(close_sequence(call, sequence, weight), 0, 0))
+        for i in range(pieces):
+            weight += piece_weights[sequence * pieces + i]
+        own = plus(own, Sums(0.0, close_sequence(call, sequence, weight), 0, 0))
         sequence += cuda.blockDim.x
-    whole = _block_sums(own)
-    if cuda.threadIdx.x == 0:
-        open_summary(call, whole.sum, whole.kept, whole.invalid)
+    publish(call, own)

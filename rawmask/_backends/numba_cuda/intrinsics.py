@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.cuda import libdevice
 from numba.extending import intrinsic, overload
 
@@ -70,18 +69,6 @@ def keep_rolled(typing: Any) -> Any:
     return types.void(), generate
 
 
-@intrinsic(prefer_literal=True)
-def local_like(typing: Any, example: Any, length: Any) -> Any:
-    """`local_array` for tuples."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return cgutils.alloca_once(
-            builder, context.get_data_type(example), size=length.literal_value
-        )
-
-    return types.CPointer(example)(example, length), generate
-
-
 @intrinsic
 def increment(typing: Any, counter: Any) -> Any:
     """Atomically add 1 to an integer, and return its old value."""
@@ -92,6 +79,19 @@ def increment(typing: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", in_global_memory, one, "monotonic")
 
     return counter.dtype(counter), generate
+
+
+@intrinsic
+def compare_and_swap(typing: Any, word: Any, expected: Any, new: Any) -> Any:
+    """Atomically replace a uint64 if it is the `expected` one, and return its old value."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word, expected, new = arguments
+        in_global_memory = builder.addrspacecast(word, new.type.as_pointer(_GLOBAL_SPACE))
+        outcome = builder.cmpxchg(in_global_memory, expected, new, "monotonic", "monotonic")
+        return builder.extract_value(outcome, 0)
+
+    return types.uint64(word, types.uint64, types.uint64), generate
 
 
 def _shared_memory(name: str, size: int) -> Any:

@@ -6,12 +6,12 @@ else all, take the path that reads any operand.
 
 from typing import Any
 
-from numba import cuda, int32, uint8, uint16, uint32, uint64
+from numba import cuda, float64, int32, int64, uint8, uint16, uint32, uint64
 
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
-from rawmask._backends.numba_cuda.reduce import finish, report_bad_position
 from rawmask._backends.numba_cuda.selection import sample_weight_of, select
 from rawmask._backends.numba_cuda.storage import MAX_WIDTH, load, load_vector, store, store_vector
+from rawmask._backends.numba_cuda.summary import Sums, finish
 from rawmask._jit import Pointer, Real, Record, inline
 from rawmask._jit.elementary import NAN
 from rawmask._jit.intrinsics import bit_cast, local_array, pointer
@@ -20,23 +20,27 @@ from rawmask._jit.operands import (
     is_outside_domain,
     locate,
     parameters_of,
+    quotient,
     real_or,
     sequence_scale,
 )
 from rawmask._jit.summary import gradient_scale
-from rawmask._record import BAD_DATA, KEPT
+from rawmask._record import BAD_DATA, DROPPED, KEPT
 
 # A thread adds this many terms in its own type before it moves their sum to float64.
 TERMS_PER_SUM = 8
 
+Term = tuple[Real, Any, int, int]  # the weighted loss, the weight, and the kept and bad positions
+
 
 @inline
-def _evaluate(call: Record, x: Real, y: Real, first: Real, formula: Any) -> tuple[Real, Real]:
+def _evaluate(call: Record, x: Real, y: Real, first: Real, formula: Any) -> tuple[Real, Real, bool]:
+    """The loss, its slope, and whether the data are bad."""
     real = type(x)
     if is_outside_domain(formula, x, y):
-        report_bad_position(call)
-        return real(NAN), real(NAN)
-    return formula.function(x, y, (first, parameters_of(call, real)[1]))
+        return real(NAN), real(NAN), True
+    loss, slope = formula.function(x, y, (first, parameters_of(call, real)[1]))
+    return loss, slope, False
 
 
 @inline
@@ -70,8 +74,7 @@ def _sentinel_bytes(call: Record, y: Pointer, storage: Any) -> int:
 @inline
 def _vector(
     call: Record, index: int, gain: Real, formula: Any, storage: Any, gradient: bool
-) -> Real:
-    """The sum of one vector's losses."""
+) -> Term:
     real, vector = storage.real, storage.vector
     x, y = local_array(real, MAX_WIDTH), local_array(real, MAX_WIDTH)
     for i in range(vector.width):
@@ -84,12 +87,13 @@ def _vector(
             kept &= ~_sentinel_bytes(call, y, storage)
     if kept:
         load_vector(locate(call.input, position), x, vector)
+    count = invalid = int32(0)
     slopes, losses = x, y  # each result takes its argument's register
     for i in range(vector.width):
         loss = slope = real(0)
         if uint8(kept >> uint64(8 * i)):
-            loss, slope = _evaluate(call, x[i], y[i], parameters_of(call, real)[0], formula)
-            slope *= gain
+            loss, slope, is_bad = _evaluate(call, x[i], y[i], parameters_of(call, real)[0], formula)
+            slope, count, invalid = slope * gain, int32(count + 1), int32(invalid + is_bad)
         total, losses[i], slopes[i] = total + loss, loss, slope
     if gradient:
         store_vector(locate(call.gradient, position), slopes, 0, vector)
@@ -98,21 +102,22 @@ def _vector(
             store_vector(
                 call.values + (position + i) * storage.real_size, losses, i, storage.real_vector
             )
-    return total
+    return total, count, count, invalid
 
 
 @inline
 def _element(
     call: Record, position: int, scale: Real, formula: Any, storage: Any, gradient: bool
-) -> Real:
-    """One position's weighted loss."""
+) -> Term:
     real, selection = storage.real, select(call, position, call.target.address != 0)
     loss = slope = real(NAN) if selection.state == BAD_DATA else real(0)
+    counted, is_bad = 0.0, selection.state == BAD_DATA
     if selection.state == KEPT:
+        counted = sample_weight_of(call, selection, float64)
         x = load(locate(call.input, position), storage)
         y = as_real(call.target, selection.target, real)
         first = real_or(call.pos_weight, position, parameters_of(call, real)[0])
-        loss, slope = _evaluate(call, x, y, first, formula)
+        loss, slope, is_bad = _evaluate(call, x, y, first, formula)
         weight = sample_weight_of(call, selection, real) * sequence_scale(call, position, real)
         loss *= weight
         if gradient:
@@ -121,12 +126,14 @@ def _element(
         store(locate(call.gradient, position), slope, storage)
     if call.values:
         pointer(call.values, real)[position] = loss
-    return loss
+    return loss, counted, int32(selection.state != DROPPED), int32(is_bad)
 
 
 @inline
 def _grid_sum(
     term: Any,
+    is_weighted: bool,
+    sums: Sums,
     begin: int,
     end: int,
     call: Record,
@@ -134,28 +141,46 @@ def _grid_sum(
     formula: Any,
     storage: Any,
     gradient: bool,
-) -> float:
-    """The sum of `term` over this thread's share of `begin` to `end`."""
-    total, i = 0.0, begin + cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+) -> Sums:
+    """`sums`, plus `term` over this thread's share of `begin` to `end`."""
+    total, weight, kept, invalid = sums.total, sums.weight, int32(sums.kept), int32(sums.invalid)
+    i = begin + uint32(cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x)
     while i < end:
         subtotal, terms = storage.real(0), int32(0)
         while terms < TERMS_PER_SUM and i < end:
             keep_rolled()
-            subtotal += term(call, i, gain, formula, storage, gradient)
-            terms, i = int32(terms + 1), i + cuda.gridDim.x * cuda.blockDim.x
+            own = term(call, i, gain, formula, storage, gradient)
+            subtotal, kept, invalid = (
+                subtotal + own[0],
+                int32(kept + own[2]),
+                int32(invalid + own[3]),
+            )
+            if is_weighted:
+                weight += own[1]
+            terms, i = int32(terms + 1), i + uint32(cuda.gridDim.x * cuda.blockDim.x)
         total += subtotal
-    return total
+    return Sums(total, weight if is_weighted else float64(kept), int64(kept), int64(invalid))
 
 
 @inline
 def pointwise(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
     real, width = storage.real, storage.vector.width
-    vectors = call.positions // width if call.vectorised else 0
+    vectors = quotient(call.positions, width) if call.vectorised else 0
     scale = real(gradient_scale(call)) if gradient else real(0)
     gain = scale * real_or(call.upstream, 0, real(1)) if gradient and vectors else real(0)
-    in_vectors = _grid_sum(_vector, 0, vectors, call, gain, formula, storage, gradient)
-    rest = _grid_sum(
-        _element, vectors * width, call.positions, call, scale, formula, storage, gradient
+    sums = Sums(0.0, 0.0, 0, 0)
+    sums = _grid_sum(_vector, False, sums, 0, vectors, call, gain, formula, storage, gradient)
+    sums = _grid_sum(
+        _element,
+        True,
+        sums,
+        vectors * width,
+        call.positions,
+        call,
+        scale,
+        formula,
+        storage,
+        gradient,
     )
     if not call.replay:
-        finish(call, in_vectors + rest)
+        finish(call, sums)

@@ -1,23 +1,15 @@
-"""Reductions in a fixed order, so that a call always gives the same bits. No float atomics."""
+"""Reductions over threads, in a fixed order, so that a call always gives the same bits."""
 
 from typing import Any
 
-from numba import cuda, int32, int64, uint8, uint32, uint64
+from numba import cuda, int32
 
 from rawmask._backends.gpu.plan import WARP
-from rawmask._backends.numba_cuda.intrinsics import (
-    increment,
-    keep_rolled,
-    last_block_flag,
-    warp_results,
-)
-from rawmask._jit import Record, inline
+from rawmask._backends.numba_cuda.intrinsics import keep_rolled, warp_results
+from rawmask._jit import inline
 from rawmask._jit.intrinsics import pointer
-from rawmask._jit.summary import close_summary, partial_at
-from rawmask._record import SUMMARY
 
 WHOLE_WARP = 0xFFFFFFFF
-_TICKET, _INVALID = SUMMARY.fields["ticket"][1], SUMMARY.fields["invalid"][1]
 
 
 @inline
@@ -63,49 +55,3 @@ def team_barrier(team: int) -> None:
         cuda.syncwarp(WHOLE_WARP)
     else:
         cuda.syncthreads()
-
-
-@inline
-def block_sum(own: Any) -> Any:
-    return team_reduce(own, int64(cuda.blockDim.x), add)
-
-
-@inline
-def is_last_block(call: Record) -> bool:
-    """True in the one block that gets here last. That block sees all that the others wrote."""
-    is_last = pointer(last_block_flag(), uint8)
-    cuda.syncthreads()
-    if cuda.threadIdx.x == 0:
-        cuda.threadfence()
-        is_last[0] = increment(pointer(call.summary + _TICKET, uint32)) == cuda.gridDim.x - 1
-        cuda.threadfence()
-    cuda.syncthreads()
-    return is_last[0] != 0
-
-
-@inline
-def report_bad_position(call: Record) -> None:
-    """Bad data that only a loop can see. It is rare, and integers add up the same in any order."""
-    if not call.replay:
-        increment(pointer(call.summary + _INVALID, uint64))
-
-
-@inline
-def publish(call: Record, share: float) -> None:
-    """Add up one block's shares of the total, and write the loss's value."""
-    total = block_sum(share)
-    if cuda.threadIdx.x == 0:
-        close_summary(call, total)
-
-
-@inline
-def finish(call: Record, own: float) -> None:
-    """End a forward pass without another launch: the last block adds up the others' sums."""
-    block = block_sum(own)
-    if cuda.threadIdx.x == 0:
-        partial_at(call, cuda.blockIdx.x).sum = block
-    if is_last_block(call):
-        share, i = 0.0, int64(cuda.threadIdx.x)
-        while i < cuda.gridDim.x:
-            share, i = share + partial_at(call, i).sum, i + cuda.blockDim.x
-        publish(call, share)

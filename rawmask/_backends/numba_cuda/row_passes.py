@@ -167,12 +167,13 @@ def _write_vectors(
         keep_rolled()
         if v != parts.label_vector:
             j = int32(parts.body + v * vector.width)
-            row = view.cache if int32(j + vector.width) <= view.cached else view.logits
+            is_cached = int32(j + vector.width) <= view.cached
+            row, step = (view.cache, storage.size) if is_cached else (view.logits, call.input.step)
             if is_aligned:
                 load_vector(row + j * storage.size, x, vector)
             else:
                 for i in range(vector.width):
-                    x[i] = load(row + (j + i) * call.input.step, storage)
+                    x[i] = load(row + (j + i) * step, storage)
             _weight_vector(call, view, j, weights, formula, storage)
             for i in range(vector.width):
                 x[i] = gradient_at(slope, x[i], weights[i], False, formula)

@@ -6,10 +6,10 @@ layout.
 
 from typing import Any
 
-from numba import cuda, int32, uint32
+from numba import cuda, int32, int64, uint32
 
 from rawmask._backends.numba_cuda.intrinsics import row_caches
-from rawmask._backends.numba_cuda.reduce import finish, team_barrier
+from rawmask._backends.numba_cuda.reduce import team_barrier
 from rawmask._backends.numba_cuda.row_passes import (
     fill_gradient,
     lane_of,
@@ -18,10 +18,11 @@ from rawmask._backends.numba_cuda.row_passes import (
     view_row,
     write_gradient,
 )
+from rawmask._backends.numba_cuda.selection import label_of
 from rawmask._backends.numba_cuda.softmax import conclude_row, replayed_slope, with_gain
+from rawmask._backends.numba_cuda.summary import Sums, count_rows, finish, plus
 from rawmask._jit import Record, inline
 from rawmask._jit.elementary import NAN
-from rawmask._jit.intrinsics import pointer
 from rawmask._jit.operands import locate
 from rawmask._record import MASKED
 
@@ -29,25 +30,26 @@ from rawmask._record import MASKED
 @inline
 def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
     real, team, items = storage.real, int32(call.team), call.positions * call.pieces
-    teams = int32(uint32(cuda.blockDim.x) // uint32(team))
-    team_index = int32(uint32(cuda.threadIdx.x) // uint32(team))
+    bits = cuda.popc(uint32(team - 1))
+    teams, team_index = int32(cuda.blockDim.x >> bits), int32(cuda.threadIdx.x >> bits)
     cache = row_caches() + int32(team_index * call.cache_bytes) if gradient else 0
-    replay = gradient and call.replay != 0
-    total, first = 0.0, cuda.blockIdx.x * teams
+    # A backward pass finds the slopes of long rows saved. Those of short rows it computes again.
+    has_saved_slopes = gradient and call.replay != 0 and call.slopes != 0
+    total, invalid, first = 0.0, int32(0), cuda.blockIdx.x * teams
 
     # The teams of a warp shuffle together, so one without work goes along with an empty range.
     while first < items:
         has_row = first + team_index < items
         row, begin, end = piece_of(call, first + team_index if has_row else 0)
-        label = int32(pointer(call.labels, int32)[row] if has_row else MASKED)
-        if replay:
+        label = int32(label_of(call, row) if has_row else MASKED)
+        if has_saved_slopes:
             slope = replayed_slope(call, row, label, real)
         else:
             read_to = end if label >= 0 else begin
             view = view_row(call, row, label, begin, read_to, cache, formula, storage)
             seen, owner = scan(call, view, formula, storage), has_row and lane_of(call) == 0
-            slope, loss = conclude_row(call, row, label, seen, owner, formula)
-            total += loss
+            slope, loss, is_bad = conclude_row(call, row, label, seen, owner, formula)
+            total, invalid = total + loss, int32(invalid + is_bad)
 
         if gradient:
             team_barrier(team)  # the cache is complete, and the gradient may overwrite the logits
@@ -59,5 +61,7 @@ def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
                 fill_gradient(call, view, out, real(0) if label == MASKED else real(NAN), storage)
             team_barrier(team)  # the cache is free
         first += cuda.gridDim.x * teams
-    if not replay:
-        finish(call, total)
+    if not call.replay:  # counting comes last: the passes above have no registers to spare
+        thread = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+        counted = count_rows(call, thread, cuda.gridDim.x * cuda.blockDim.x)
+        finish(call, plus(counted, Sums(total, 0.0, 0, int64(invalid))))

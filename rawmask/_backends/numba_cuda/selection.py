@@ -5,12 +5,12 @@ The tests look at bits, so they are exact for every type and need no float64 ari
 
 from typing import Any, NamedTuple
 
-from numba import uint64
+from numba import int32, uint64
 
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
 from rawmask._jit import Real, Record, inline
-from rawmask._jit.operands import as_real, load_bits, locate
-from rawmask._record import BAD_DATA, DROPPED, KEPT, SIGNED
+from rawmask._jit.operands import as_integer, as_real, load_bits, locate
+from rawmask._record import BAD, BAD_DATA, DROPPED, KEPT, MASKED, SIGNED
 
 
 class Selection(NamedTuple):
@@ -66,3 +66,16 @@ def select(call: Record, position: int, reads_target: bool) -> Selection:
 def sample_weight_of(call: Record, selection: Selection, real: Any) -> Real:
     weights = call.sample_weight
     return as_real(weights, selection.weight, real) if weights.address else real(1)
+
+
+@inline
+def label_of(call: Record, position: int) -> int:
+    """A position's label, or MASKED or BAD. Without labels, a kept position gives 0."""
+    reads_target = (call.has_labels | call.sentinel_count | call.ignores_nan) != 0
+    selection = select(call, position, reads_target)
+    if selection.state != KEPT:
+        return int32(MASKED if selection.state == DROPPED else BAD)
+    if not call.has_labels:
+        return int32(0)
+    label = as_integer(call.target, selection.target)
+    return int32(label if uint64(label) < uint64(call.classes) else BAD)

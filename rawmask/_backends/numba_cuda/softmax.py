@@ -2,13 +2,21 @@
 
 from typing import Any, NamedTuple
 
-from rawmask._backends.numba_cuda.reduce import add, maximum, report_bad_position, team_reduce
+from rawmask._backends.numba_cuda.reduce import add, maximum, team_reduce
 from rawmask._formulas import times
 from rawmask._jit import Pointer, Real, Record, inline
 from rawmask._jit.elementary import INFINITY, NAN, ONE, ZERO, exp
 from rawmask._jit.intrinsics import pointer
 from rawmask._jit.operands import class_weight_of, real_or, row_weight
-from rawmask._jit.softmax import Slope, Statistics, evaluate_row, save_slope, saved_slope, scaled
+from rawmask._jit.softmax import (
+    Slope,
+    Statistics,
+    evaluate_row,
+    no_slope,
+    save_slope,
+    saved_slope,
+    scaled,
+)
 from rawmask._jit.summary import gradient_scale
 from rawmask._record import MASKED
 
@@ -135,25 +143,23 @@ def _slope_of_bad_data(real: Any) -> Slope:
 @inline
 def conclude_row(
     call: Record, row: int, label: int, seen: Running, owner: bool, formula: Any
-) -> tuple[Slope, Real]:
+) -> tuple[Slope, Real, bool]:
     """Evaluate a row whose `label` may be MASKED or BAD. One thread, the `owner`, records it.
 
-    Returns its slope, and this thread's share of the total.
+    Returns its slope, this thread's share of the total, and whether that found bad data.
     """
     real = type(seen.maximum)
     loss, slope = real(NAN), _slope_of_bad_data(real)
     if label >= 0 and seen.negatives == ZERO:
         loss, slope = _evaluate(call, seen, label, formula)
-    if not owner:
-        return slope, real(0)
+    if not owner or call.replay:
+        return slope, real(0), False
     loss = real(0) if label == MASKED else row_weight(call, row, real) * loss
     if call.values:
         pointer(call.values, real)[row] = loss
-    if call.slopes and label >= 0:
-        save_slope(call, row, slope)
-    if label >= 0 and seen.negatives > ZERO:
-        report_bad_position(call)
-    return slope, loss
+    if call.slopes:
+        save_slope(call, row, slope if label >= 0 else no_slope(real))
+    return slope, loss, seen.negatives > ZERO
 
 
 @inline

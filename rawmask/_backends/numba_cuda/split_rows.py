@@ -6,12 +6,12 @@ gradient.
 
 from typing import Any
 
-from numba import cuda, int32, int64
+from numba import cuda, float64, int64
 
 from rawmask._backends.gpu.plan import WARP
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
-from rawmask._backends.numba_cuda.reduce import is_last_block, publish
 from rawmask._backends.numba_cuda.row_passes import piece_of, scan, view_row
+from rawmask._backends.numba_cuda.selection import label_of
 from rawmask._backends.numba_cuda.softmax import (
     Running,
     conclude_row,
@@ -19,6 +19,7 @@ from rawmask._backends.numba_cuda.softmax import (
     merge_team,
     nothing_seen,
 )
+from rawmask._backends.numba_cuda.summary import Sums, count_rows, is_last_block, plus, publish
 from rawmask._jit import Pointer, Record, inline
 from rawmask._jit.intrinsics import pointer
 from rawmask._record import STATISTICS_FIELDS
@@ -31,9 +32,10 @@ def _result_of(call: Record, piece: int, storage: Any) -> Pointer:
 
 @inline
 def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
-    labels, (row, begin, end) = pointer(call.labels, int32), piece_of(call, int64(cuda.blockIdx.x))
-    if labels[row] >= 0:
-        view = view_row(call, row, labels[row], begin, end, 0, formula, storage)
+    row, begin, end = piece_of(call, int64(cuda.blockIdx.x))
+    label = label_of(call, row)
+    if label >= 0:
+        view = view_row(call, row, label, begin, end, 0, formula, storage)
         seen = scan(call, view, formula, storage)
         if cuda.threadIdx.x == 0:
             for field in range(STATISTICS_FIELDS):
@@ -41,15 +43,16 @@ def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None
     if not is_last_block(call):
         return
 
-    total, row, lane = 0.0, cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
+    sums, row, lane = Sums(0.0, 0.0, 0, 0), cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
     while row < call.positions:
-        seen, piece = nothing_seen(storage), lane
-        while labels[row] >= 0 and piece < call.pieces:
+        label, seen, piece = label_of(call, row), nothing_seen(storage), lane
+        while label >= 0 and piece < call.pieces:
             keep_rolled()
             x = _result_of(call, row * call.pieces + piece, storage)
             seen = merge(seen, Running(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]), formula)
             piece += WARP
         seen = merge_team(seen, WARP, formula)
-        total += conclude_row(call, row, labels[row], seen, lane == 0, formula)[1]
+        _, loss, is_bad = conclude_row(call, row, label, seen, lane == 0, formula)
+        sums = plus(sums, Sums(float64(loss), 0.0, 0, int64(is_bad)))
         row += cuda.blockDim.x // WARP
-    publish(call, total)
+    publish(call, plus(sums, count_rows(call, int64(cuda.threadIdx.x), int64(cuda.blockDim.x))))

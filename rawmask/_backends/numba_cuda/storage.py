@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numba import float32, float64, uint16, uint32, uint64
 
-from rawmask._backends.gpu.plan import pixels_per_thread
 from rawmask._backends.numba_cuda.intrinsics import (
     bfloat16_pair,
     float16_bits,
@@ -84,19 +83,16 @@ def storage_for(dtype: DType, architecture: int) -> Static:
     name, size = f"{dtype.name}_sm{architecture}", dtype.itemsize
     real, packed = float64 if dtype == FLOAT64 else float32, 2 if size == 2 else 1
 
-    def vector(width: int) -> Static:
-        return Static(
-            f"{name}x{width}",
-            width=width,
-            bytes=width * size,
-            word=uint32 if size == 2 else real,
-            words=width // packed,
-            packed=packed,
-            unpack=unpack,
-            pack=pack,
-        )
-
-    widest = vector(16 // size)
+    widest = Static(
+        f"{name}_vector",
+        width=16 // size,
+        bytes=16,
+        word=uint32 if size == 2 else real,
+        words=16 // size // packed,
+        packed=packed,
+        unpack=unpack,
+        pack=pack,
+    )
     return Static(
         name,
         kind=FLOAT_KINDS[dtype.name],
@@ -111,7 +107,6 @@ def storage_for(dtype: DType, architecture: int) -> Static:
         narrow=narrow,
         vector=widest,
         real_vector=storage_for(FLOAT32, architecture).vector if size == 2 else widest,
-        pixels=vector(pixels_per_thread(dtype)),
     )
 
 

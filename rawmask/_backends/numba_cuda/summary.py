@@ -1,0 +1,130 @@
+"""From the threads' sums to a call's summary, with no further launch and no float atomics.
+
+Each block leaves a PARTIAL, and the block that finishes last adds them up.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda, float64, int64, uint8, uint16, uint64
+
+from rawmask._backends.numba_cuda.intrinsics import (
+    compare_and_swap,
+    increment,
+    keep_rolled,
+    last_block_flag,
+)
+from rawmask._backends.numba_cuda.reduce import add, team_reduce
+from rawmask._backends.numba_cuda.selection import label_of
+from rawmask._jit import Record, inline
+from rawmask._jit.intrinsics import SUMMARY, pointer, record_at
+from rawmask._jit.operands import class_weight_of, real_or
+from rawmask._jit.summary import partial_at, write_summary
+from rawmask._record import BAD, MASKED
+
+# The ticket counts the blocks that have finished, in its lower 16 bits. Clearing it beforehand
+# would take a launch, so the first block to find it without this mark claims it.
+TICKET_MARK, _COUNT_BITS = np.uint64(0xFFF59E3779B90000), np.uint64(16)
+
+
+class Sums(NamedTuple):
+    """A PARTIAL record, in registers."""
+
+    total: float
+    weight: float
+    kept: int
+    invalid: int
+
+
+@inline
+def plus(a: Sums, b: Sums) -> Sums:
+    return Sums(a.total + b.total, a.weight + b.weight, a.kept + b.kept, a.invalid + b.invalid)
+
+
+@inline
+def count_position(call: Record, position: int, label: int) -> Sums:
+    """`label` may be MASKED or BAD."""
+    weight = 0.0
+    if label >= 0:
+        weight = real_or(call.sample_weight, position, 1.0) * class_weight_of(call, label, float64)
+    return Sums(0.0, weight, int64(label != MASKED), int64(label == BAD))
+
+
+@inline
+def block_sums(own: Sums) -> Sums:
+    team = int64(cuda.blockDim.x)
+    total, weight = team_reduce(own.total, team, add), team_reduce(own.weight, team, add)
+    return Sums(
+        total, weight, team_reduce(own.kept, team, add), team_reduce(own.invalid, team, add)
+    )
+
+
+@inline
+def _takes_last_ticket(call: Record) -> bool:
+    ticket = pointer(call.ticket, uint64)
+    found = compare_and_swap(ticket, uint64(0), TICKET_MARK)
+    if found and found >> _COUNT_BITS != TICKET_MARK >> _COUNT_BITS:
+        compare_and_swap(ticket, found, TICKET_MARK)
+    taken = increment(ticket)
+    if uint16(taken) != cuda.gridDim.x - 1:
+        return False
+    # Whoever gets this memory next must not find the mark.
+    compare_and_swap(ticket, taken + uint64(1), uint64(0))
+    return True
+
+
+@inline
+def is_last_block(call: Record) -> bool:
+    """True in the one block that gets here last. That block sees all that the others wrote."""
+    is_last = pointer(last_block_flag(), uint8)
+    cuda.syncthreads()
+    if cuda.threadIdx.x == 0:
+        cuda.threadfence()
+        is_last[0] = cuda.gridDim.x == 1 or _takes_last_ticket(call)
+        cuda.threadfence()
+    cuda.syncthreads()
+    return is_last[0] != 0
+
+
+@inline
+def gather_in_last_block(call: Record, own: Sums) -> tuple[bool, Sums]:
+    """Is this the last block? Then also this thread's share of all blocks' sums."""
+    block = block_sums(own)
+    if cuda.threadIdx.x == 0:
+        partial = partial_at(call, cuda.blockIdx.x)
+        partial.total, partial.weight, partial.count, partial.invalid = block
+    is_last, share, i = is_last_block(call), Sums(0.0, 0.0, 0, 0), int64(cuda.threadIdx.x)
+    while is_last and i < cuda.gridDim.x:
+        keep_rolled()
+        partial = partial_at(call, i)
+        share = plus(share, Sums(partial.total, partial.weight, partial.count, partial.invalid))
+        i += cuda.blockDim.x
+    return is_last, share
+
+
+@inline
+def publish(call: Record, share: Sums) -> None:
+    """Add up one block's shares, and write the summary."""
+    total, weight, kept, invalid = block_sums(share)
+    if cuda.threadIdx.x == 0:
+        write_summary(call, total, weight, kept, invalid)
+
+
+@inline
+def finish(call: Record, own: Sums) -> None:
+    """Every thread of the grid ends a forward pass with this."""
+    is_last, (total, weight, kept, invalid) = gather_in_last_block(call, own)
+    if is_last:
+        if call.sequence_scales:  # the weight is that of the sequences, as counted first
+            weight = record_at(call.summary, SUMMARY).weight if cuda.threadIdx.x == 0 else 0.0
+        publish(call, Sums(total, weight, kept, invalid))
+
+
+@inline
+def count_rows(call: Record, row: int, stride: int) -> Sums:
+    """Every `stride`-th row, from `row` on."""
+    sums = Sums(0.0, 0.0, 0, 0)
+    while row < call.positions:
+        keep_rolled()
+        sums, row = plus(sums, count_position(call, row, label_of(call, row))), row + stride
+    return sums
