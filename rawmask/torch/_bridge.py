@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rawmask._device import Array, get_device
-from rawmask._dtypes import DType, bfloat16
+from rawmask._dtypes import DType
 from rawmask._errors import BackendError
 
 _NOTHING_TO_DO = contextlib.nullcontext()
@@ -25,11 +25,10 @@ _storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 @functools.cache
 def numpy_dtype(dtype: torch.dtype) -> DType:
-    return (
-        bfloat16()
-        if dtype == torch.bfloat16
-        else torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
-    )
+    name = str(dtype).removeprefix("torch.")
+    if not hasattr(np, name):
+        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16 and float8, and is slow to load)
+    return np.dtype(name)
 
 
 @functools.cache
@@ -65,9 +64,14 @@ def array_of(tensor: Tensor) -> Array:
         return get_device().xp.ndarray(shape, dtype, _pointer(tensor, gpu) + offset, strides)
     if not address:
         return np.empty(shape, dtype)
-    interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": dtype.str}
+    interface = {
+        "data": (address, False),
+        "shape": shape,
+        "strides": strides,
+        "typestr": f"V{dtype.itemsize}",
+    }
     array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
-    return array.view(dtype) if dtype.kind == "V" else array
+    return array.view(dtype)
 
 
 def arrays_of(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
