@@ -11,8 +11,8 @@ import numpy as np
 import rawmask as rm
 from bench.cases import Case, Data
 from bench.graphs import Run, captured_by_cupy
-from rawmask._arrays import to_host
-from rawmask._device import get_device
+from rawmask._arrays.device import get_device
+from rawmask._arrays.placement import to_host
 
 
 class Contender(NamedTuple):

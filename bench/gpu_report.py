@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench import report
-from rawmask._device import get_device
-from rawmask._errors import BackendError
+from rawmask._arrays.device import get_device
+from rawmask._arrays.errors import BackendError
 
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS = 460
@@ -37,23 +37,23 @@ def steps(out: Path, rehearsal: bool) -> list[Step]:
     bench = [sys.executable, "-m", "bench", "--out", str(out)]
     if rehearsal:
         streams = ["-k", "pointwise and cupy"]
-        tests = [*PYTEST, "tests/test_reported_faults.py", "-k", "micro-batch"]
+        tests = [*PYTEST, "tests/losses/test_reported_faults.py", "-k", "micro-batch"]
         bench += ["--shape", "64", "500", "--kept", "1", "0.5", "--rounds", "2", "--peers"]
     else:
         streams = ["--hardware"]
-        tests = [*PYTEST, "--hardware", "--ignore=tests/test_streams.py"]
+        tests = [*PYTEST, "--hardware", "--ignore=tests/arrays/test_streams.py"]
         tests += ["-n", str(min(12, os.cpu_count() or 1))] if find_spec("xdist") else []
         bench += ["--backend", "cupy", "numba-cuda", "--rounds", "5"]
     sanitizer = shutil.which("compute-sanitizer")
     checked = [
         *PYTEST,
         "--hardware",
-        "tests/test_losses.py",
+        "tests/losses/test_losses.py",
         "-k",
         "classes_on_an_outer_axis or very_long or backward",
     ]
     return [
-        Step("graphs-and-streams", [*PYTEST, "tests/test_streams.py", *streams], 70),
+        Step("graphs-and-streams", [*PYTEST, "tests/arrays/test_streams.py", *streams], 70),
         Step("tests", tests, 170),
         Step("benchmark", bench, 170),
         Step(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rawmask._device import get_device
+from rawmask._arrays.device import get_device
 
 Run = Callable[[], tuple[Any, ...]]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import rawmask as rm
 from bench.report import markdown
-from rawmask import _device
+from rawmask._arrays import device as _device
 
 CLASSES = 50_257
 

@@ -3,8 +3,8 @@
 //
 // If CACHED, a thread first copies all its logits to slots of its own in shared memory, and so
 // reads them once. Otherwise each pass reads them, BATCH classes at a time.
-#include "softmax.cuh"
-#include "transfers.cuh"
+#include "arrays/transfers.cuh"
+#include "backends/softmax.cuh"
 
 using Pixels = Vector<PIXELS>;
 

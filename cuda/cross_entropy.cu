@@ -17,9 +17,9 @@
 //   THREADS            in a block
 //   HELD, AHEAD        vectors that a thread holds in registers, and has on their way to the cache
 //   SHIFTED            whether a row and its gradient may start at different places in a vector
-#include "partition.cuh"
-#include "softmax.cuh"
-#include "transfers.cuh"
+#include "arrays/transfers.cuh"
+#include "backends/partition.cuh"
+#include "backends/softmax.cuh"
 
 // A thread's share of one row.
 struct RowShare {

@@ -1,7 +1,7 @@
 // The pointwise kernel. Whole 16-byte vectors take the fast path when the layouts allow it; the
 // elements after them, or else all, take the path that reads any operand.
-#include "formulas.cuh"
-#include "summary.cuh"
+#include "backends/formulas.cuh"
+#include "backends/summary.cuh"
 
 // A thread adds this many terms in its own type before it moves their sum to float64.
 constexpr int TERMS_PER_SUM = 8;

@@ -1,6 +1,6 @@
 // The general softmax kernel, for every layout and formula: a team of threads takes one row at a
 // time. A team is one thread, a few lanes or a whole block, as the row's length suits.
-#include "row_passes.cuh"
+#include "backends/row_passes.cuh"
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_constant__ Call call) {
   const int team = call.team, bits = __popc(team - 1);

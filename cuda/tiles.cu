@@ -1,8 +1,8 @@
 // The softmax kernel for short rows that lie side by side, with labels. A row of ten classes is no
 // whole number of vectors, but a tile of many rows is. So a block moves its tile through shared
 // memory in vectors, and there a team of one or a few threads takes each row.
-#include "softmax.cuh"
-#include "transfers.cuh"
+#include "arrays/transfers.cuh"
+#include "backends/softmax.cuh"
 
 // Shared memory holds a byte for each row, which says if it is kept, and then the tile.
 struct Tile {

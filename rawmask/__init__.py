@@ -1,9 +1,22 @@
 """Masked losses with fused forward and backward kernels, on a minimal reverse-mode tape."""
 
-from rawmask._differentiate import check_grad, value_and_grad
-from rawmask._errors import BackendError, DataError, ShapeError
-from rawmask._linear import linear_cross_entropy
-from rawmask._losses import (
+from rawmask._arrays.errors import BackendError, DataError, ShapeError
+from rawmask._autodiff.operations import (
+    concatenate,
+    exp,
+    leaky_relu,
+    log,
+    relu,
+    sigmoid,
+    stack,
+    tanh,
+    where,
+)
+from rawmask._autodiff.recording import primitive
+from rawmask._autodiff.tape import Tape
+from rawmask._autodiff.transforms import check_grad, value_and_grad
+from rawmask._autodiff.variable import Variable
+from rawmask._losses.functions import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -17,22 +30,9 @@ from rawmask._losses import (
     sigmoid_focal_loss,
     soft_cross_entropy,
 )
-from rawmask._masks import denominator, eos_mask, length_mask
-from rawmask._operations import (
-    concatenate,
-    exp,
-    leaky_relu,
-    log,
-    relu,
-    sigmoid,
-    stack,
-    tanh,
-    where,
-)
-from rawmask._recording import primitive
-from rawmask._result import Loss, merge
-from rawmask._tape import Tape
-from rawmask._variable import Variable
+from rawmask._losses.linear import linear_cross_entropy
+from rawmask._losses.masks import denominator, eos_mask, length_mask
+from rawmask._losses.result import Loss, merge
 
 __all__ = [
     "BackendError",

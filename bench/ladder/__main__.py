@@ -9,12 +9,12 @@ import numpy as np
 import rawmask as rm
 from bench.measure import GpuClock
 from bench.report import markdown
+from rawmask._arrays.device import Array, Grid, Program, get_device
+from rawmask._arrays.dtypes import FLOAT32
 from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel
 from rawmask._backends.gpu.tuning import SETTINGS
-from rawmask._device import Array, Grid, Program, get_device
-from rawmask._dtypes import FLOAT32
-from rawmask._formulas import CROSS_ENTROPY
+from rawmask._backends.jit.formulas import CROSS_ENTROPY
 from tests.emulator import emulated_gpu, machine_code
 
 SHIPPED = "cross_entropy"

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rawmask._device import Array, get_device
-from rawmask._dtypes import FLOAT64, DType
-from rawmask._errors import BackendError
-from rawmask._formulas import Formula
-from rawmask._problem import SHORT_ROW, Call
-from rawmask._record import SLOPE_FIELDS, SUMMARY_WORDS
+from rawmask._arrays.device import Array, get_device
+from rawmask._arrays.dtypes import FLOAT64, DType
+from rawmask._arrays.errors import BackendError
+from rawmask._backends.jit.formulas import Formula
+from rawmask._problem.call import SHORT_ROW, Call
+from rawmask._problem.record import SLOPE_FIELDS, SUMMARY_WORDS
 
 _INT32 = np.dtype(np.int32)
 

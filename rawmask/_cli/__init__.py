@@ -10,12 +10,12 @@ from typing import Any
 import click
 import numba
 
+from rawmask._arrays.device import get_device
+from rawmask._arrays.errors import BackendError
 from rawmask._backends import load_backend
 from rawmask._cli.evaluation import evaluate_files
 from rawmask._cli.stored import FileError
-from rawmask._device import get_device
-from rawmask._errors import BackendError
-from rawmask._options import BACKENDS, REDUCTIONS
+from rawmask._problem.options import BACKENDS, REDUCTIONS
 
 LOSSES = (
     "cross_entropy", "focal_loss", "soft_cross_entropy", "kl_divergence", "linear_cross_entropy",

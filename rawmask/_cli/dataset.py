@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rawmask import _shapes
+from rawmask._arrays.dtypes import INTEGERS
 from rawmask._backends.cpu.bad_data import Finding
 from rawmask._cli.stored import Block, StoredArray
-from rawmask._dtypes import INTEGERS
-from rawmask._layout import Shape, without
+from rawmask._problem import shapes as _shapes
+from rawmask._problem.layout import Shape, without
 
 BLOCK_ELEMENTS = 2**22
 _NO_LABEL = np.iinfo(np.int64).min

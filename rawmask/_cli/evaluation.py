@@ -12,14 +12,14 @@ import click
 import numpy as np
 
 import rawmask as rm
-from rawmask._arrays import float_dtype
+from rawmask._arrays.device import get_device
+from rawmask._arrays.dtypes import FLOAT32, arithmetic_dtype
+from rawmask._arrays.placement import float_dtype
 from rawmask._cli.dataset import Dataset
 from rawmask._cli.formats import open_array, split_key
 from rawmask._cli.outputs import Output, check_paths
 from rawmask._cli.scoring import Score, Scorer
-from rawmask._device import get_device
-from rawmask._dtypes import FLOAT32, arithmetic_dtype
-from rawmask._options import ALL_OPTIONS, check_options
+from rawmask._problem.options import ALL_OPTIONS, check_options
 
 _STREAMED = ("input", "target", "mask", "sample_weight", "pos_weight")
 _WHOLE = ("class_weight", "linear_weight", "linear_bias")

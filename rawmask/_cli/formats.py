@@ -14,10 +14,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from rawmask._arrays import as_array
+from rawmask._arrays.dtypes import DType, bfloat16
+from rawmask._arrays.placement import as_array
 from rawmask._cli.stored import READ_ERRORS, FileError, StoredArray
-from rawmask._dtypes import DType, bfloat16
-from rawmask._layout import Shape, contiguous_strides
+from rawmask._problem.layout import Shape, contiguous_strides
 
 Catalogue = dict[str, Callable[[str], StoredArray]]  # key -> opener, which takes a label
 

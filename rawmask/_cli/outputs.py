@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.lib import format as npy
 
+from rawmask._arrays.dtypes import DType
 from rawmask._cli.stored import Block, FileError, offset_of
-from rawmask._dtypes import DType
-from rawmask._layout import Shape, contiguous_strides
+from rawmask._problem.layout import Shape, contiguous_strides
 
 
 def check_paths(outputs: Sequence[str], inputs: Sequence[str]) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 import rawmask as rm
-from rawmask._arrays import to_host
+from rawmask._arrays.device import get_device
+from rawmask._arrays.placement import to_host
 from rawmask._cli.dataset import Dataset
 from rawmask._cli.outputs import Output
 from rawmask._cli.stored import Block, FileError
-from rawmask._device import get_device
-from rawmask._options import MEANS
-from rawmask._result import mean_value
+from rawmask._losses.result import mean_value
+from rawmask._problem.options import MEANS
 
 
 @dataclass

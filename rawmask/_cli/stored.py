@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rawmask._dtypes import DType, native
-from rawmask._layout import Shape
+from rawmask._arrays.dtypes import DType, native
+from rawmask._problem.layout import Shape
 
 Block = tuple[slice, ...]
 

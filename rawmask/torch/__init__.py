@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rawmask._options import IgnoreIndex, IgnoreValue
-from rawmask._shapes import class_axis
+from rawmask._problem.options import IgnoreIndex, IgnoreValue
+from rawmask._problem.shapes import class_axis
 from rawmask.torch._dispatch import require_tensors, run, run_linear
 
 __all__ = [

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rawmask._device import Array, get_device
-from rawmask._dtypes import DType
-from rawmask._errors import BackendError
+from rawmask._arrays.device import Array, get_device
+from rawmask._arrays.dtypes import DType
+from rawmask._arrays.errors import BackendError
 
 _NOTHING_TO_DO = contextlib.nullcontext()
 _storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by address

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rawmask._options import MEANS
+from rawmask._problem.options import MEANS
 from rawmask.torch import _operators as operators
 
 _OPTIONS = ("mask", "sample_weight", "denominator", "empty", "backend", "group")

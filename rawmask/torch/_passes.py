@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rawmask._arrays.errors import BackendError
 from rawmask._backends import Backend, choose_backend, saved_arrays
-from rawmask._catalogue import task_for
-from rawmask._errors import BackendError
-from rawmask._evaluate import REFUSALS, named
-from rawmask._linear import FACTORS, LinearCall
-from rawmask._options import VALUE_OPTIONS, Settings, check_options
-from rawmask._problem import Call, Described, Task, describe
-from rawmask._record import MAX_AXES, WORD_OF
+from rawmask._losses.evaluate import REFUSALS, named
+from rawmask._losses.linear import FACTORS, LinearCall
+from rawmask._problem.call import Call, Described, Task, describe
+from rawmask._problem.catalogue import task_for
+from rawmask._problem.options import VALUE_OPTIONS, Settings, check_options
+from rawmask._problem.record import MAX_AXES, WORD_OF
 from rawmask.torch import _bridge as bridge
 
 Tensors = dict[str, Tensor]  # by their names in the CALL record

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
-from rawmask import _device
-from rawmask._device import CupyDevice, Properties
+from rawmask._arrays import device as _device
+from rawmask._arrays.device import CupyDevice, Properties
 from tests.emulator.device import H100, T4, EmulatedGpu
 from tests.emulator.driver import Driver, HostAccess
 from tests.emulator.executable import KernelFault

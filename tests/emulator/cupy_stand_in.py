@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from rawmask._device import Grid, Program
+from rawmask._arrays.device import Grid, Program
 from tests.emulator import arrays, driver, executable, memory
 from tests.emulator.driver import Driver, HostAccess, Stream
 from tests.emulator.executable import KernelFault

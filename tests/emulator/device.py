@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from rawmask._device import Grid, Properties
-from rawmask._record import CALL, INPUTS, WORD_OF
+from rawmask._arrays.device import Grid, Properties
+from rawmask._problem.record import CALL, INPUTS, WORD_OF
 from tests.emulator import arrays
 from tests.emulator.arrays import DeviceArray
 from tests.emulator.cupy_stand_in import Function, cupy_stand_in

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from rawmask._device import Grid, Program
+from rawmask._arrays.device import Grid, Program
 from tests.emulator import ptx, toolchain
 from tests.emulator.arrays import DeviceArray
 from tests.emulator.memory import Region

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rawmask._device import Program
+from rawmask._arrays.device import Program
 from tests.emulator import toolchain
 
 

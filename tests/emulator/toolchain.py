@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from rawmask._device import NVRTC_OPTIONS, Program
-from rawmask._linker import link_cubin
+from rawmask._arrays.device import NVRTC_OPTIONS, Program
+from rawmask._arrays.linker import link_cubin
 
 HERE = Path(__file__).parent
 CACHE = HERE / "__pycache__" / "kernels"

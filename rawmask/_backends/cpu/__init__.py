@@ -6,8 +6,8 @@ from rawmask._backends import allocate_saved, allocate_values, new_gradient
 from rawmask._backends.cpu import bad_data, count, threads
 from rawmask._backends.cpu.compiler import kernel
 from rawmask._backends.cpu.plan import Plan, plan_for
-from rawmask._problem import Call
-from rawmask._record import SCHEDULE, WORD_OF
+from rawmask._problem.call import Call
+from rawmask._problem.record import SCHEDULE, WORD_OF
 
 _VALUE, _SUMMARY, _GRADIENT = (WORD_OF[name] for name in ("value", "summary", "gradient"))
 

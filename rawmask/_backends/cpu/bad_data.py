@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rawmask._arrays import as_array
-from rawmask._dtypes import is_float
-from rawmask._errors import DataError
-from rawmask._problem import Call
-from rawmask._record import INPUTS
+from rawmask._arrays.dtypes import is_float
+from rawmask._arrays.errors import DataError
+from rawmask._arrays.placement import as_array
+from rawmask._problem.call import Call
+from rawmask._problem.record import INPUTS
 
 
 class Finding(NamedTuple):

@@ -16,11 +16,11 @@ from rawmask._backends.cpu.tiles import (
     transfer,
 )
 from rawmask._backends.cpu.transposition import GROUP, GROUP_ROOM, PITCH, line_of, transpose_group
-from rawmask._formulas import times
-from rawmask._jit import Pointer, Record, inline, interleaved
-from rawmask._jit.elementary import INFINITY, ZERO, exp
-from rawmask._jit.intrinsics import address_of, advanced, local_array, pointer
-from rawmask._jit.operands import class_weight_of, locate
+from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.jit.elementary import INFINITY, ZERO, exp
+from rawmask._backends.jit.formulas import times
+from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
+from rawmask._backends.jit.operands import class_weight_of, locate
 
 BLOCK = 2**15  # reals
 STRIP = 32  # slots between requests for memory

@@ -31,11 +31,11 @@ from rawmask._backends.cpu.intrinsics import add_in_any_order
 from rawmask._backends.cpu.selection import is_weighted, weigh
 from rawmask._backends.cpu.tiles import TILE, fill, read_float64
 from rawmask._backends.cpu.transposition import GROUP
-from rawmask._jit import Pointer, Record, inline, interleaved
-from rawmask._jit.intrinsics import advanced, local_array, pointer
-from rawmask._jit.operands import class_weight_of, locate, real_or
-from rawmask._jit.softmax import Slope, Statistics, evaluate_row, no_slope, save_slope
-from rawmask._jit.summary import gradient_scale, partial_at
+from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
+from rawmask._backends.jit.operands import class_weight_of, locate, real_or
+from rawmask._backends.jit.softmax import Slope, Statistics, evaluate_row, no_slope, save_slope
+from rawmask._backends.jit.summary import gradient_scale, partial_at
 
 MAX_CLASSES = BLOCK // STRIP
 

@@ -9,10 +9,10 @@ import numba
 from numba import types
 
 from rawmask._backends.cpu import vector_math  # noqa: F401 (gives `exp` and `log` their bodies)
-from rawmask._formulas import Formula
-from rawmask._jit import Static, source_digest
-from rawmask._jit.intrinsics import CALL, record_at
-from rawmask._user_formulas import uncompilable
+from rawmask._backends.jit import Static, source_digest
+from rawmask._backends.jit.formulas import Formula
+from rawmask._backends.jit.intrinsics import CALL, record_at
+from rawmask._backends.jit.user_formulas import uncompilable
 
 # Takes the address of a CALL record, and a range of chunks. It releases the GIL.
 Kernel = Callable[[int, int, int], Any]

@@ -7,11 +7,11 @@ from numba import float64, int32, uint8
 from rawmask._backends.cpu.intrinsics import add_in_any_order
 from rawmask._backends.cpu.selection import select
 from rawmask._backends.cpu.tiles import TILE, fill, read_float64
-from rawmask._jit import Pointer, Record, inline
-from rawmask._jit.intrinsics import SUMMARY, local_array, pointer, record_at
-from rawmask._jit.operands import class_weight_of, quotient
-from rawmask._jit.summary import close_sequence, partial_at, write_summary
-from rawmask._record import BAD, BAD_DATA, DROPPED, KEPT, MASKED
+from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit.intrinsics import SUMMARY, local_array, pointer, record_at
+from rawmask._backends.jit.operands import class_weight_of, quotient
+from rawmask._backends.jit.summary import close_sequence, partial_at, write_summary
+from rawmask._problem.record import BAD, BAD_DATA, DROPPED, KEPT, MASKED
 
 
 @inline

@@ -8,8 +8,8 @@ from rawmask._backends.cpu.compiler import Kernel, kernel
 from rawmask._backends.cpu.storage import STORAGES
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.rounding import divide_up, round_up
-from rawmask._problem import SHORT_ROW, Problem
-from rawmask._record import PARTIAL_WORDS, schedule
+from rawmask._problem.call import SHORT_ROW, Problem
+from rawmask._problem.record import PARTIAL_WORDS, schedule
 
 CHUNK_ELEMENTS = 2**16  # at least this many share a partial sum
 MAX_CHUNKS = 2**14

@@ -16,12 +16,12 @@ from rawmask._backends.cpu.tiles import (
     read_reals,
     transfer,
 )
-from rawmask._jit import Pointer, Record, inline, interleaved
-from rawmask._jit.elementary import INFINITY
-from rawmask._jit.intrinsics import address_of, local_array, pointer
-from rawmask._jit.operands import is_outside_domain, parameters_of, real_or
-from rawmask._jit.summary import gradient_scale, partial_at
-from rawmask._record import KEPT
+from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.jit.elementary import INFINITY
+from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
+from rawmask._backends.jit.operands import is_outside_domain, parameters_of, real_or
+from rawmask._backends.jit.summary import gradient_scale, partial_at
+from rawmask._problem.record import KEPT
 
 
 @inline

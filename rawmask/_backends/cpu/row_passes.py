@@ -6,12 +6,12 @@ from numba import float64, int32
 
 from rawmask._backends.cpu.intrinsics import add_in_any_order, larger, multiply_add
 from rawmask._backends.cpu.tiles import PART, SPARE, TILE, as_reals, copy_strided, fetch_ahead, fill
-from rawmask._formulas import times
-from rawmask._jit import Pointer, Real, Record, inline, interleaved
-from rawmask._jit.elementary import INFINITY, exp
-from rawmask._jit.intrinsics import address_of, advanced, local_array, pointer
-from rawmask._jit.operands import class_weight_of, load_real, locate
-from rawmask._jit.softmax import Slope, Statistics
+from rawmask._backends.jit import Pointer, Real, Record, inline, interleaved
+from rawmask._backends.jit.elementary import INFINITY, exp
+from rawmask._backends.jit.formulas import times
+from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
+from rawmask._backends.jit.operands import class_weight_of, load_real, locate
+from rawmask._backends.jit.softmax import Slope, Statistics
 
 KEPT_TERMS = 2**16  # exponentials that are kept for the gradient; later ones are computed again
 TERMS_AND_SPARE = KEPT_TERMS + TILE

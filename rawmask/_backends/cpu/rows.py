@@ -17,11 +17,11 @@ from rawmask._backends.cpu.row_passes import (
     write_gradient,
 )
 from rawmask._backends.cpu.tiles import copy_strided
-from rawmask._jit import Record, inline
-from rawmask._jit.intrinsics import address_of, local_array, pointer
-from rawmask._jit.operands import locate, real_or, row_weight
-from rawmask._jit.softmax import evaluate_row, no_slope, save_slope, saved_slope, scaled
-from rawmask._jit.summary import gradient_scale, partial_at
+from rawmask._backends.jit import Record, inline
+from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
+from rawmask._backends.jit.operands import locate, real_or, row_weight
+from rawmask._backends.jit.softmax import evaluate_row, no_slope, save_slope, saved_slope, scaled
+from rawmask._backends.jit.summary import gradient_scale, partial_at
 
 
 @inline

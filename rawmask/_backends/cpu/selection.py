@@ -6,10 +6,10 @@ from numba import float64, int64, types, uint8, uint16, uint32, uint64
 
 from rawmask._backends.cpu.compiler import shared
 from rawmask._backends.cpu.tiles import TILE, fill, gather, read_float64
-from rawmask._jit import Pointer, Record, inline
-from rawmask._jit.intrinsics import CALL, local_array, pointer
-from rawmask._jit.operands import quotient
-from rawmask._record import BAD_DATA, DROPPED, KEPT, SIGNED
+from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit.intrinsics import CALL, local_array, pointer
+from rawmask._backends.jit.operands import quotient
+from rawmask._problem.record import BAD_DATA, DROPPED, KEPT, SIGNED
 
 
 @inline

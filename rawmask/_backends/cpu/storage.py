@@ -9,10 +9,10 @@ from numba.core.registry import cpu_target
 from numba.extending import overload
 
 from rawmask._backends.cpu.intrinsics import hardware_float16_bits, hardware_float16_value
-from rawmask._jit import INLINED, Real, Static, elementary, inline
-from rawmask._jit.conversions import bfloat16_bits, bfloat16_value, unchanged
-from rawmask._jit.intrinsics import bit_cast
-from rawmask._layout import FLOAT_KINDS
+from rawmask._backends.jit import INLINED, Real, Static, elementary, inline
+from rawmask._backends.jit.conversions import bfloat16_bits, bfloat16_value, unchanged
+from rawmask._backends.jit.intrinsics import bit_cast
+from rawmask._problem.layout import FLOAT_KINDS
 
 _REBIAS = np.float32(2.0**112)  # between the exponents of float16 and float32
 _SMALLEST_NORMAL, _OVERFLOW = np.float32(2.0**-14), np.float32(65520)

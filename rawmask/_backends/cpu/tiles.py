@@ -22,12 +22,12 @@ from numba import (
 
 from rawmask._backends.cpu.compiler import shared
 from rawmask._backends.cpu.intrinsics import copy_bytes, prefetch
-from rawmask._jit import Pointer, Record, inline
-from rawmask._jit.conversions import bfloat16_value
-from rawmask._jit.elementary import float16_value
-from rawmask._jit.intrinsics import OPERAND, address_of, local_array, pointer
-from rawmask._jit.operands import locate, quotient
-from rawmask._record import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED
+from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit.conversions import bfloat16_value
+from rawmask._backends.jit.elementary import float16_value
+from rawmask._backends.jit.intrinsics import OPERAND, address_of, local_array, pointer
+from rawmask._backends.jit.operands import locate, quotient
+from rawmask._problem.record import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED
 
 CACHE_LINE = 64
 TILE = 1024

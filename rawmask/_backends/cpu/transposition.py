@@ -2,9 +2,9 @@
 
 from rawmask._backends.cpu.intrinsics import transpose_square
 from rawmask._backends.cpu.tiles import TILE
-from rawmask._jit import Pointer, Record, inline
-from rawmask._jit.intrinsics import address_of, advanced
-from rawmask._jit.operands import locate
+from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit.intrinsics import address_of, advanced
+from rawmask._backends.jit.operands import locate
 
 GROUP = 4
 PITCH = TILE + 48  # lines a power of two apart would compete for the same cache sets

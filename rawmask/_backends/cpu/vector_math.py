@@ -9,9 +9,9 @@ from numba import float32, float64, int32, int64
 from numba.extending import overload
 
 from rawmask._backends.cpu.intrinsics import multiply_add
-from rawmask._jit import INLINED, Real, Static, elementary, inline
-from rawmask._jit.elementary import INFINITY, NAN, ONE, TWO, ZERO
-from rawmask._jit.intrinsics import bit_cast
+from rawmask._backends.jit import INLINED, Real, Static, elementary, inline
+from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, TWO, ZERO
+from rawmask._backends.jit.intrinsics import bit_cast
 
 
 def _float_format(real: Any, integer: Any, exp: Sequence[float], atanh: Sequence[float]) -> Static:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rawmask._arrays.device import CupyDevice, Program, Properties, get_device
+from rawmask._arrays.dtypes import FLOAT64
 from rawmask._backends import allocate_saved, allocate_values, new_gradient
 from rawmask._backends.gpu.plan import (
     COUNT,
@@ -20,10 +22,8 @@ from rawmask._backends.gpu.plan import (
     is_worth_splitting,
     plan_for,
 )
-from rawmask._device import CupyDevice, Program, Properties, get_device
-from rawmask._dtypes import FLOAT64
-from rawmask._problem import Call
-from rawmask._record import CALL, PARTIAL_WORDS, SCHEDULE, STATISTICS_FIELDS, WORD_OF
+from rawmask._problem.call import Call
+from rawmask._problem.record import CALL, PARTIAL_WORDS, SCHEDULE, STATISTICS_FIELDS, WORD_OF
 
 Compiler = Callable[[Kernel, int], Program]  # for an architecture
 

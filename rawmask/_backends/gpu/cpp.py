@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from rawmask._arrays.device import Program
 from rawmask._backends.gpu.plan import Kernel
-from rawmask._device import Program
-from rawmask._record import CALL
+from rawmask._problem.record import CALL
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the folder inside the package; in a clone it lies at the root.

@@ -3,13 +3,13 @@
 import functools
 from typing import Literal, NamedTuple
 
+from rawmask._arrays.device import STATIC_SHARED, Properties
+from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
 from rawmask._backends.gpu.tuning import SETTINGS
+from rawmask._backends.jit.formulas import Formula
 from rawmask._backends.rounding import divide_up, round_up
-from rawmask._device import STATIC_SHARED, Properties
-from rawmask._dtypes import FLOAT32, FLOAT64, DType
-from rawmask._formulas import Formula
-from rawmask._problem import SHORT_ROW, Problem
-from rawmask._record import Words, schedule
+from rawmask._problem.call import SHORT_ROW, Problem
+from rawmask._problem.record import Words, schedule
 
 Pass = Literal["loss", "fused", "backward"]
 

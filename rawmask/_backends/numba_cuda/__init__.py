@@ -5,9 +5,9 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from rawmask._arrays.device import INSTALL_ADVICE, Program
+from rawmask._arrays.errors import BackendError
 from rawmask._backends.gpu.plan import Kernel
-from rawmask._device import INSTALL_ADVICE, Program
-from rawmask._errors import BackendError
 
 
 def load_compiler() -> Callable[[Kernel, int], Program]:

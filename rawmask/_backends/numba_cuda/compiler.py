@@ -18,14 +18,14 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda import dispatcher
 from numba.misc.appdirs import user_cache_dir
 
+from rawmask._arrays.device import Program
 from rawmask._backends.gpu.plan import Kernel, max_threads
+from rawmask._backends.jit import Record, source_digest
+from rawmask._backends.jit.intrinsics import CALL
+from rawmask._backends.jit.user_formulas import uncompilable
 from rawmask._backends.numba_cuda import count, pointwise, rows, split_rows
 from rawmask._backends.numba_cuda.intrinsics import pass_by_value
 from rawmask._backends.numba_cuda.storage import storage_for
-from rawmask._device import Program
-from rawmask._jit import Record, source_digest
-from rawmask._jit.intrinsics import CALL
-from rawmask._user_formulas import uncompilable
 
 _LOOPS = {
     "count": count.count,

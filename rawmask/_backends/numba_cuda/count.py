@@ -8,6 +8,10 @@ from typing import Any
 from numba import cuda, float64, int32, int64, uint32
 
 from rawmask._backends.gpu.plan import WARP
+from rawmask._backends.jit import Record, Static, inline
+from rawmask._backends.jit.intrinsics import local_array, pointer
+from rawmask._backends.jit.operands import locate, quotient
+from rawmask._backends.jit.summary import close_sequence
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words
 from rawmask._backends.numba_cuda.reduce import add, team_reduce
 from rawmask._backends.numba_cuda.selection import label_of
@@ -18,10 +22,6 @@ from rawmask._backends.numba_cuda.summary import (
     plus,
     publish,
 )
-from rawmask._jit import Record, Static, inline
-from rawmask._jit.intrinsics import local_array, pointer
-from rawmask._jit.operands import locate, quotient
-from rawmask._jit.summary import close_sequence
 
 _SIXTEEN_BYTES = Static("bytes", word=uint32, words=4, bytes=16)
 

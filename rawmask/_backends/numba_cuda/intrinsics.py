@@ -8,7 +8,7 @@ from numba import types
 from numba.cuda import libdevice
 from numba.extending import intrinsic, overload
 
-from rawmask._jit import elementary
+from rawmask._backends.jit import elementary
 
 _GLOBAL_SPACE, _SHARED_SPACE = 1, 3
 _LOG2_E = np.float32(1.4426950408889634)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numba import int32, uint32
 
-from rawmask._jit import inline
+from rawmask._backends.jit import inline
 
 
 class Partition(NamedTuple):

@@ -8,14 +8,10 @@ from typing import Any
 
 from numba import cuda, float64, int32, int64, uint8, uint16, uint32, uint64
 
-from rawmask._backends.numba_cuda.intrinsics import keep_rolled
-from rawmask._backends.numba_cuda.selection import sample_weight_of, select
-from rawmask._backends.numba_cuda.storage import MAX_WIDTH, load, load_vector, store, store_vector
-from rawmask._backends.numba_cuda.summary import Sums, finish
-from rawmask._jit import Pointer, Real, Record, inline
-from rawmask._jit.elementary import NAN
-from rawmask._jit.intrinsics import bit_cast, local_array, pointer
-from rawmask._jit.operands import (
+from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit.elementary import NAN
+from rawmask._backends.jit.intrinsics import bit_cast, local_array, pointer
+from rawmask._backends.jit.operands import (
     as_real,
     is_outside_domain,
     locate,
@@ -24,8 +20,12 @@ from rawmask._jit.operands import (
     real_or,
     sequence_scale,
 )
-from rawmask._jit.summary import gradient_scale
-from rawmask._record import BAD_DATA, DROPPED, KEPT
+from rawmask._backends.jit.summary import gradient_scale
+from rawmask._backends.numba_cuda.intrinsics import keep_rolled
+from rawmask._backends.numba_cuda.selection import sample_weight_of, select
+from rawmask._backends.numba_cuda.storage import MAX_WIDTH, load, load_vector, store, store_vector
+from rawmask._backends.numba_cuda.summary import Sums, finish
+from rawmask._problem.record import BAD_DATA, DROPPED, KEPT
 
 # A thread adds this many terms in its own type before it moves their sum to float64.
 TERMS_PER_SUM = 8

@@ -5,9 +5,9 @@ from typing import Any
 from numba import cuda, int32
 
 from rawmask._backends.gpu.plan import WARP
+from rawmask._backends.jit import inline
+from rawmask._backends.jit.intrinsics import pointer
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, warp_results
-from rawmask._jit import inline
-from rawmask._jit.intrinsics import pointer
 
 WHOLE_WARP = 0xFFFFFFFF
 

@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 
 from numba import cuda, float32, int32, int64, uint32
 
+from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit.elementary import INFINITY
+from rawmask._backends.jit.intrinsics import local_array, pointer
+from rawmask._backends.jit.operands import load_real, locate
+from rawmask._backends.jit.softmax import Slope
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, store_words
 from rawmask._backends.numba_cuda.partition import Partition, partition, single
 from rawmask._backends.numba_cuda.softmax import (
@@ -25,12 +30,7 @@ from rawmask._backends.numba_cuda.storage import (
     store_vector,
     unpack,
 )
-from rawmask._jit import Pointer, Real, Record, inline
-from rawmask._jit.elementary import INFINITY
-from rawmask._jit.intrinsics import local_array, pointer
-from rawmask._jit.operands import load_real, locate
-from rawmask._jit.softmax import Slope
-from rawmask._record import FLOAT32
+from rawmask._problem.record import FLOAT32
 
 BATCH = 16  # elements for each rescaling; more would not fit 64 registers
 

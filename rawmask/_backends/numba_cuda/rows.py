@@ -8,6 +8,9 @@ from typing import Any
 
 from numba import cuda, int32, int64, uint32
 
+from rawmask._backends.jit import Record, inline
+from rawmask._backends.jit.elementary import NAN
+from rawmask._backends.jit.operands import locate
 from rawmask._backends.numba_cuda.intrinsics import row_caches
 from rawmask._backends.numba_cuda.reduce import team_barrier
 from rawmask._backends.numba_cuda.row_passes import (
@@ -21,10 +24,7 @@ from rawmask._backends.numba_cuda.row_passes import (
 from rawmask._backends.numba_cuda.selection import label_of
 from rawmask._backends.numba_cuda.softmax import conclude_row, replayed_slope, with_gain
 from rawmask._backends.numba_cuda.summary import Sums, count_rows, finish, plus
-from rawmask._jit import Record, inline
-from rawmask._jit.elementary import NAN
-from rawmask._jit.operands import locate
-from rawmask._record import MASKED
+from rawmask._problem.record import MASKED
 
 
 @inline

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from numba import int32, uint64
 
+from rawmask._backends.jit import Real, Record, inline
+from rawmask._backends.jit.operands import as_integer, as_real, load_bits, locate
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
-from rawmask._jit import Real, Record, inline
-from rawmask._jit.operands import as_integer, as_real, load_bits, locate
-from rawmask._record import BAD, BAD_DATA, DROPPED, KEPT, MASKED, SIGNED
+from rawmask._problem.record import BAD, BAD_DATA, DROPPED, KEPT, MASKED, SIGNED
 
 
 class Selection(NamedTuple):

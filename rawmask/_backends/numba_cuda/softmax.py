@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from rawmask._backends.numba_cuda.reduce import add, maximum, team_reduce
-from rawmask._formulas import times
-from rawmask._jit import Pointer, Real, Record, inline
-from rawmask._jit.elementary import INFINITY, NAN, ONE, ZERO, exp
-from rawmask._jit.intrinsics import pointer
-from rawmask._jit.operands import class_weight_of, real_or, row_weight
-from rawmask._jit.softmax import (
+from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, ZERO, exp
+from rawmask._backends.jit.formulas import times
+from rawmask._backends.jit.intrinsics import pointer
+from rawmask._backends.jit.operands import class_weight_of, real_or, row_weight
+from rawmask._backends.jit.softmax import (
     Slope,
     Statistics,
     evaluate_row,
@@ -17,8 +16,9 @@ from rawmask._jit.softmax import (
     saved_slope,
     scaled,
 )
-from rawmask._jit.summary import gradient_scale
-from rawmask._record import MASKED
+from rawmask._backends.jit.summary import gradient_scale
+from rawmask._backends.numba_cuda.reduce import add, maximum, team_reduce
+from rawmask._problem.record import MASKED
 
 
 class Running(NamedTuple):

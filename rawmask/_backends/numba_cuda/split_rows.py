@@ -9,6 +9,8 @@ from typing import Any
 from numba import cuda, float64, int64
 
 from rawmask._backends.gpu.plan import WARP
+from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit.intrinsics import pointer
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
 from rawmask._backends.numba_cuda.row_passes import piece_of, scan, view_row
 from rawmask._backends.numba_cuda.selection import label_of
@@ -20,9 +22,7 @@ from rawmask._backends.numba_cuda.softmax import (
     nothing_seen,
 )
 from rawmask._backends.numba_cuda.summary import Sums, count_rows, is_last_block, plus, publish
-from rawmask._jit import Pointer, Record, inline
-from rawmask._jit.intrinsics import pointer
-from rawmask._record import STATISTICS_FIELDS
+from rawmask._problem.record import STATISTICS_FIELDS
 
 
 @inline

@@ -6,6 +6,11 @@ from typing import Any
 import numpy as np
 from numba import float32, float64, uint16, uint32, uint64
 
+from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
+from rawmask._backends.jit import Pointer, Real, Static, inline
+from rawmask._backends.jit.conversions import bfloat16_bits, bfloat16_value, unchanged
+from rawmask._backends.jit.elementary import ZERO
+from rawmask._backends.jit.intrinsics import bit_cast, local_array, pointer
 from rawmask._backends.numba_cuda.intrinsics import (
     bfloat16_pair,
     float16_bits,
@@ -13,12 +18,7 @@ from rawmask._backends.numba_cuda.intrinsics import (
     load_words,
     store_words,
 )
-from rawmask._dtypes import FLOAT32, FLOAT64, DType
-from rawmask._jit import Pointer, Real, Static, inline
-from rawmask._jit.conversions import bfloat16_bits, bfloat16_value, unchanged
-from rawmask._jit.elementary import ZERO
-from rawmask._jit.intrinsics import bit_cast, local_array, pointer
-from rawmask._layout import FLOAT_KINDS
+from rawmask._problem.layout import FLOAT_KINDS
 
 MAX_WIDTH = 8  # elements in a vector
 MAX_WORDS = 4

@@ -8,6 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda, float64, int64, uint8, uint16, uint64
 
+from rawmask._backends.jit import Record, inline
+from rawmask._backends.jit.intrinsics import SUMMARY, pointer, record_at
+from rawmask._backends.jit.operands import class_weight_of, real_or
+from rawmask._backends.jit.summary import partial_at, write_summary
 from rawmask._backends.numba_cuda.intrinsics import (
     compare_and_swap,
     increment,
@@ -16,11 +20,7 @@ from rawmask._backends.numba_cuda.intrinsics import (
 )
 from rawmask._backends.numba_cuda.reduce import add, team_reduce
 from rawmask._backends.numba_cuda.selection import label_of
-from rawmask._jit import Record, inline
-from rawmask._jit.intrinsics import SUMMARY, pointer, record_at
-from rawmask._jit.operands import class_weight_of, real_or
-from rawmask._jit.summary import partial_at, write_summary
-from rawmask._record import BAD, MASKED
+from rawmask._problem.record import BAD, MASKED
 
 # The ticket counts the blocks that have finished, in its lower 16 bits. Clearing it beforehand
 # would take a launch, so the first block to find it without this mark claims it.

@@ -1,0 +1,164 @@
+// The losses' mathematics. rawmask/_backends/jit/formulas.py has the same in Python, with the
+// derivations. A formula is scalar code that never sees a mask, a reduction or a storage type.
+#pragma once
+#include "arrays/numbers.cuh"
+
+struct Parameters {
+  Real first, second;
+};
+
+DEVICE Parameters parameters_of(const Call& call) {
+  if (sizeof(Real) == 4) return {call.parameters32[0], call.parameters32[1]};
+  return {Real(call.parameters[0]), Real(call.parameters[1])};
+}
+
+// factor * x, where a factor of 0 also cancels an infinite x. A NaN still shows.
+DEVICE Real times(Real factor, Real x) { return factor * ((factor == 0) & isinf(x) ? 0 : x); }
+
+// For a base from 0 to 1, and an exponent of 0 or more.
+DEVICE Real power(Real base, Real exponent) { return fast_exp(times(exponent, log(base))); }
+
+// Pointwise formulas
+
+struct Point {
+  Real loss, slope;
+};
+
+struct Pointwise {
+  static constexpr bool HAS_TARGET = true;
+  static constexpr bool UNIT_INPUT = false, UNIT_TARGET = false;  // outside [0, 1] is bad data
+};
+
+struct Identity : Pointwise {
+  static constexpr bool HAS_TARGET = false;
+  static DEVICE Point at(Real x, Real, Parameters) { return {x, 1}; }
+};
+
+struct SquaredError : Pointwise {
+  static DEVICE Point at(Real x, Real y, Parameters) {
+    const Real error = x - y;
+    return {error * error, 2 * error};
+  }
+};
+
+struct AbsoluteError : Pointwise {
+  static DEVICE Point at(Real x, Real y, Parameters) {
+    const Real error = x - y;
+    return {fabs(error), error > 0 ? 1 : error < 0 ? -1 : error};
+  }
+};
+
+struct Huber : Pointwise {
+  static DEVICE Point at(Real x, Real y, Parameters parameters) {
+    const Real delta = parameters.first, error = x - y;
+    const Real slope = error > delta ? delta : error < -delta ? -delta : error;
+    return {slope * (error - Real(0.5) * slope), slope};
+  }
+};
+
+struct BinaryCrossEntropy : Pointwise {
+  static constexpr bool UNIT_INPUT = true, UNIT_TARGET = true;
+  static DEVICE Point at(Real x, Real y, Parameters) {
+    const auto at_least = [](Real value, Real floor) { return value < floor ? floor : value; };
+    const Real log_yes = at_least(log(x), -100), log_no = at_least(log1p(-x), -100);
+    return {0 - y * log_yes - (1 - y) * log_no, (x - y) / at_least(x * (1 - x), 1e-12)};
+  }
+};
+
+struct Logistic : Pointwise {
+  static constexpr bool UNIT_TARGET = true;
+  static DEVICE Point at(Real x, Real y, Parameters parameters) {
+    const Real positive = parameters.first * y, negative = 1 - y;
+    // The weights of the answer that x leans to, and of the other, which costs |x| more.
+    const Real favoured = x < 0 ? negative : positive, other = x < 0 ? positive : negative;
+    const Real odds = fast_exp(-fabs(x));
+    const Real outward = (other - favoured * odds) / (1 + odds);  // d loss / d |x|
+    return {(positive + negative) * log1p(odds) + times(other, fabs(x)),
+            x < 0 ? -outward : outward};
+  }
+};
+
+// sigmoid(x), sigmoid(-x), and minus their logarithms, all accurate when saturated.
+struct Sigmoids {
+  Real yes, no, cost_of_yes, cost_of_no;
+  DEVICE Sigmoids(Real x) {
+    const Real odds = fast_exp(-fabs(x)), likely = 1 / (1 + odds), excess = log1p(odds);
+    yes = x < 0 ? odds * likely : likely, cost_of_yes = x < 0 ? excess - x : excess;
+    no = x < 0 ? likely : odds * likely, cost_of_no = x < 0 ? excess : excess + x;
+  }
+};
+
+struct SigmoidFocal : Pointwise {
+  static constexpr bool UNIT_TARGET = true;
+  static DEVICE Point at(Real x, Real y, Parameters parameters) {
+    const auto [alpha, gamma] = parameters;  // a negative alpha means none
+    const Sigmoids s(x);
+    const Real entropy = times(y, s.cost_of_yes) + times(1 - y, s.cost_of_no);
+    const Real miss = y * s.no + (1 - y) * s.yes;
+    const Real d_log_miss = miss == 0 ? 0 : (1 - 2 * y) * s.yes * s.no / miss;
+    const Real factor = power(miss, gamma) * (alpha < 0 ? 1 : alpha * y + (1 - alpha) * (1 - y));
+    const Real slope = (1 - y) * s.yes - y * s.no + times(gamma * d_log_miss, entropy);
+    return {factor * entropy, factor * slope};
+  }
+};
+
+// Softmax formulas
+
+struct Row {
+  Real p, q, surprise, log_sum_exp, label_weight, classes, other_weight, weighted_surprise;
+};
+
+// The gradient of every class j but the label is a * p[j] + b * weight[j].
+struct RowResult {
+  Real loss, a, b, label_gradient;
+};
+
+struct Softmax {
+  static constexpr bool IS_SOFT = false, WEIGHS_CLASSES = false;
+  static DEVICE Real offset(Real) { return -0.0; }
+};
+
+struct CrossEntropy : Softmax {
+  static DEVICE RowResult at(const Row& row, Parameters parameters) {
+    const Real weight = row.label_weight, pull = parameters.second * row.log_sum_exp;
+    return {weight * (row.surprise + pull * row.log_sum_exp), weight * (1 + 2 * pull), 0,
+            weight * (2 * pull * row.p - row.q)};
+  }
+};
+
+struct SoftCrossEntropy : Softmax {
+  static constexpr bool IS_SOFT = true, WEIGHS_CLASSES = true;
+  static DEVICE RowResult at(const Row& row, Parameters) {
+    return {row.weighted_surprise, row.label_weight + row.other_weight, -1,
+            row.other_weight * row.p - row.label_weight * row.q};
+  }
+};
+
+struct KlDivergence : SoftCrossEntropy {
+  static DEVICE Real offset(Real weight) { return weight > 0 ? log(weight) : 0; }
+};
+
+struct SmoothedCrossEntropy : Softmax {
+  static constexpr bool WEIGHS_CLASSES = true;
+  static DEVICE RowResult at(const Row& row, Parameters parameters) {
+    const auto [smoothing, z_loss] = parameters;
+    const Real hard = (1 - smoothing) * row.label_weight, soft = smoothing / row.classes;
+    const RowResult uniform = SoftCrossEntropy::at(row, parameters);
+    const Real pull = row.label_weight * z_loss * row.log_sum_exp;
+    return {times(hard, row.surprise) + soft * uniform.loss + pull * row.log_sum_exp,
+            hard + soft * uniform.a + 2 * pull, -soft,
+            soft * uniform.label_gradient - hard * row.q + 2 * pull * row.p};
+  }
+};
+
+struct Focal : Softmax {
+  static DEVICE RowResult at(const Row& row, Parameters parameters) {
+    const Real gamma = parameters.first, factor = row.label_weight * power(row.q, gamma);
+    const Real ratio = row.q == 0 ? 1 : times(row.p, row.surprise) / row.q;  // 1 is the limit
+    const Real a = factor * (1 + gamma * ratio);
+    return {factor * row.surprise, a, 0, -a * row.q};
+  }
+};
+
+// A file is compiled for one formula, which Python defines as FORMULA.
+using Formula = FORMULA;

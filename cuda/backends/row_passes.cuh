@@ -1,0 +1,162 @@
+// A team's two passes over the classes of one row of any layout: the statistics, and the gradient.
+#pragma once
+#include "backends/partition.cuh"
+#include "backends/softmax.cuh"
+
+struct RowView {
+  // Loads that a thread has in flight. With weights, more would not fit 64 registers.
+  static constexpr int SINGLES = Formula::IS_SOFT ? 2 : 4,
+                       VECTORS = Formula::WEIGHS_CLASSES ? 1 : 4;
+
+  const Call& call;
+  const Operand& weights;  // the soft targets or the class weights
+  const char *logits, *row_weights;
+  int lane, team, label, begin, end;
+  // The first classes of the row are kept in shared memory, at the alignment that they had.
+  int cache = 0, cached = 0;
+
+  DEVICE RowView(const Call& call, i64 row, int label, int begin, int end)
+      : call(call),
+        weights(Formula::IS_SOFT ? call.target : call.class_weight),
+        logits(locate(call.input, row)),
+        row_weights(Formula::IS_SOFT ? locate(weights, row) : weights.address),
+        lane(threadIdx.x & (int(call.team) - 1)),
+        team(call.team),
+        label(Formula::IS_SOFT ? -1 : label),
+        begin(begin),
+        end(end) {}
+
+  DEVICE void use_cache(int offset, int bytes) {
+    const int shift = u64(logits) % 16;
+    cache = offset + shift, cached = (bytes - shift) / SIZE;
+  }
+
+  template <class Unit>
+  DEVICE Unit& in_cache(int j) const {
+    return *reinterpret_cast<Unit*>(shared_memory + cache + j * SIZE);
+  }
+
+  DEVICE Element in_memory(int j) const {
+    return *reinterpret_cast<const Element*>(logits + j * call.input.step);
+  }
+
+  DEVICE Real weight(int j) const {
+    if (!Formula::WEIGHS_CLASSES || !weights.address) return 1;
+    return load_real(weights, row_weights + j * weights.step);
+  }
+
+  // Weights of a rare type make the whole row go singly, which keeps the vector loops short.
+  DEVICE bool allows_vectors(const Operand& operand) const {
+    const bool rare = weights.address && weights.kind != Storage::KIND && weights.kind != FLOAT32;
+    return operand.step == SIZE && !(Formula::WEIGHS_CLASSES && rare);
+  }
+
+  DEVICE void weight_vector(int j, Real* out) const {
+    if (!Formula::WEIGHS_CLASSES) return;
+    const char* address = row_weights + j * weights.step;
+    if (weights.kind == Storage::KIND && weights.step == SIZE && u64(address) % 16 == 0)
+      return vector_at(address).unpack(out);
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++, address += weights.step)
+      out[i] = !weights.address                ? 1
+               : weights.kind == Storage::KIND ? load(address)
+                                               : load<Float32>(address);
+  }
+
+  // Every thread of the team gets the statistics of classes `begin` to `end`.
+  DEVICE Statistics scan() const {
+    const Partition parts(logits, allows_vectors(call.input), begin, end, label);
+    Statistics found;
+#pragma unroll 1
+    for (int first = lane; first < parts.singles(); first += SINGLES * team) {
+      Element batch[SINGLES] = {};
+#pragma unroll
+      for (int k = 0, i = first; k < SINGLES; k++, i += team)
+        if (i < parts.singles()) batch[k] = in_memory(parts.single(i));
+#pragma unroll
+      for (int k = 0, i = first; k < SINGLES; k++, i += team) {
+        if (i >= parts.singles()) continue;
+        const int j = parts.single(i);
+        if (j < cached) in_cache<Element>(j) = batch[k];
+        found.add(Storage::widen(batch[k]), weight(j), j == label);
+      }
+    }
+#pragma unroll 1
+    for (int first = lane; first < parts.vectors; first += VECTORS * team) {
+      Vector<> batch[VECTORS] = {};
+#pragma unroll
+      for (int k = 0, v = first; k < VECTORS; k++, v += team)
+        if (parts.has_vector(v)) batch[k] = vector_at(logits + i64(parts.first_of(v)) * SIZE);
+#pragma unroll
+      for (int k = 0, v = first; k < VECTORS; k++, v += team) {
+        if (!parts.has_vector(v)) continue;
+        const int j = parts.first_of(v);
+        if (j + WIDTH <= cached) in_cache<Vector<>>(j) = batch[k];
+        Real w[WIDTH] = {};
+        weight_vector(j, w);
+        found.add(batch[k], w);
+      }
+    }
+    found.merge_team(team);
+    return found;
+  }
+
+  DEVICE Element again(int j) const { return j < cached ? in_cache<Element>(j) : in_memory(j); }
+
+  template <bool LOGITS_ALIGNED>
+  DEVICE void write_vectors(const Partition& parts, char* gradient, const Slope& slope) const {
+#pragma unroll 1
+    for (int v = lane; v < parts.vectors; v += team) {
+      if (v == parts.label_vector) continue;
+      const int j = parts.first_of(v);
+      Real x[WIDTH], w[WIDTH] = {};
+      if (!LOGITS_ALIGNED) {
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++) x[i] = Storage::widen(again(j + i));
+      } else if (j + WIDTH <= cached) {
+        Vector<>(in_cache<Vector<>>(j)).unpack(x);
+      } else {
+        vector_at(logits + i64(j) * SIZE).unpack(x);
+      }
+      weight_vector(j, w);
+#pragma unroll
+      for (int i = 0; i < WIDTH; i++) x[i] = slope.at(x[i], w[i]);
+      store_evict_first(gradient + i64(j) * SIZE, Vector<>::pack(x));
+    }
+  }
+
+  // The vectors follow the gradient's alignment, which a sliced input need not share.
+  DEVICE void write_gradient(char* gradient, const Slope& slope) const {
+    const Partition parts(gradient, allows_vectors(call.gradient), begin, end, label);
+#pragma unroll 1
+    for (int first = lane; first < parts.singles(); first += SINGLES * team) {
+      Element batch[SINGLES] = {};
+#pragma unroll
+      for (int k = 0, i = first; k < SINGLES; k++, i += team)
+        if (i < parts.singles()) batch[k] = again(parts.single(i));
+#pragma unroll
+      for (int k = 0, i = first; k < SINGLES; k++, i += team) {
+        if (i >= parts.singles()) continue;
+        const int j = parts.single(i);
+        store(gradient + j * call.gradient.step,
+              slope.at(Storage::widen(batch[k]), weight(j), j == label));
+      }
+    }
+    if (call.input.step == SIZE && (u64(logits) - u64(gradient)) % 16 == 0)
+      write_vectors<true>(parts, gradient, slope);
+    else
+      write_vectors<false>(parts, gradient, slope);
+  }
+};
+
+// Classes `begin` to `end` of the piece that `item` stands for, when rows are split.
+struct Piece {
+  i64 row;
+  int begin, end;
+
+  DEVICE Piece(const Call& call, i64 item) {
+    row = call.pieces == 1 ? item : u32(item) / u32(call.pieces);  // only a few rows are split
+    begin = (item - row * call.pieces) * call.chunk;
+    end = min(begin + call.chunk, call.classes);
+  }
+};

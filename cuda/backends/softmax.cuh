@@ -1,0 +1,185 @@
+// What the softmax kernels share: a row's running statistics, and the step from those to its loss
+// and its gradient.
+#pragma once
+#include "backends/formulas.cuh"
+#include "backends/summary.cuh"
+
+// A row's gradient: `label` at the label, else a * exp(x[j] - maximum) + b * weight[j].
+struct alignas(16) Slope {
+  Real maximum, a, b, label;
+
+  static DEVICE Slope of_bad_data() {
+    return {not_a_number(), not_a_number(), not_a_number(), not_a_number()};
+  }
+  DEVICE Slope operator*(Real gain) const { return {maximum, a * gain, b * gain, label * gain}; }
+
+  DEVICE Real at(Real x, Real weight = 1, bool is_label = false) const {
+    // Soft targets have no label: a maximum that is not shared stands in, see `Statistics`.
+    if (Formula::IS_SOFT) is_label = x == maximum && !isnan(label);
+    const Real softmax = a * fast_exp(x - maximum);
+    return is_label ? label : Formula::WEIGHS_CLASSES ? softmax + b * weight : softmax;
+  }
+
+  // For a vector without the label.
+  DEVICE Vector<> at(const Vector<>& logits, const Real* weights = nullptr) const {
+    Real x[WIDTH];
+    logits.unpack(x);
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) x[i] = at(x[i], weights ? weights[i] : 1);
+    return Vector<>::pack(x);
+  }
+};
+
+// An empty sum. The compiler may drop an addition of -0, but not one of +0, which can change a
+// sign.
+constexpr Real NOTHING = -0.0;
+
+// Statistics of the classes seen so far, with gap[j] = maximum - x[j].
+//
+// The label is left out of `others`: for a confident prediction its term, 1, would round away the
+// rest, and with it the whole loss. With soft targets, the classes at the maximum are left out.
+struct Statistics {
+  // Finite, so that a run of -inf logits gives exp(-inf), not exp(-inf + inf).
+  Real maximum = sizeof(Real) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308;
+  Real label_logit = NOTHING;
+  Real others = NOTHING;                                // the sum of exp(-gap[j])
+  Real label_weight = NOTHING, other_weight = NOTHING;  // sums of weight[j]
+  Real spread = NOTHING;         // the sum of weight[j] * (gap[j] + offset(weight[j]))
+  Real ties = 0, negatives = 0;  // soft targets: classes at the maximum, and bad ones
+
+  DEVICE void raise_maximum(Real x) {
+    const Real raised = fmax(maximum, x);
+    if (Formula::WEIGHS_CLASSES) spread += times(label_weight + other_weight, raised - maximum);
+    if (Formula::IS_SOFT && raised > maximum) {
+      others += ties, other_weight += label_weight;
+      ties = label_weight = 0;
+    }
+    others *= fast_exp(maximum - raised);
+    maximum = raised;
+  }
+
+  // For a logit that is not above the maximum.
+  DEVICE void add_below(Real x, Real weight, bool is_label) {
+    const bool apart = Formula::IS_SOFT ? x == maximum : is_label;
+    if (is_label) label_logit = x;
+    const Real gap = maximum - x;
+    others += apart ? NOTHING : fast_exp(-gap);
+    if (Formula::WEIGHS_CLASSES) {
+      label_weight += apart ? weight : NOTHING, other_weight += apart ? NOTHING : weight;
+      spread += times(weight, gap + Formula::offset(weight));
+    }
+    if (Formula::IS_SOFT) ties += apart, negatives += weight < 0;
+  }
+
+  DEVICE void add(Real x, Real weight, bool is_label) {
+    raise_maximum(x);
+    add_below(x, weight, is_label);
+  }
+
+  // Adds a vector without the label, and rescales once for all of it.
+  DEVICE void add(const Vector<>& logits, const Real* weights = nullptr) {
+    Real x[WIDTH], largest;
+    logits.unpack(x);
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++) largest = i ? fmax(largest, x[i]) : x[0];
+    raise_maximum(largest);
+    // Short sums first, which keeps the long ones accurate. Soft targets have no registers for
+    // that.
+    Statistics own = {maximum};
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++)
+      (Formula::IS_SOFT ? *this : own).add_below(x[i], weights ? weights[i] : 1, false);
+    if (!Formula::IS_SOFT) add_sums(own, Add{});
+  }
+
+  // Replaces each sum by `total(mine, theirs)`. Both sets must have the same maximum.
+  template <class Total>
+  DEVICE void add_sums(const Statistics& other, Total total) {
+    others = total(others, other.others);
+    if (!Formula::IS_SOFT) label_logit = total(label_logit, other.label_logit);
+    if (Formula::WEIGHS_CLASSES) {
+      label_weight = total(label_weight, other.label_weight);
+      other_weight = total(other_weight, other.other_weight);
+      spread = total(spread, other.spread);
+    }
+    if (Formula::IS_SOFT)
+      ties = total(ties, other.ties), negatives = total(negatives, other.negatives);
+  }
+
+  DEVICE void merge(Statistics other) {
+    raise_maximum(other.maximum);
+    other.raise_maximum(maximum);
+    add_sums(other, Add{});
+  }
+
+  DEVICE void sum_over_team(int team) {
+    add_sums(*this, [team](Real mine, Real) { return team_reduce(mine, team); });
+  }
+
+  DEVICE void merge_team(int team) {
+    raise_maximum(team_reduce(maximum, team, Maximum{}));
+    sum_over_team(team);
+  }
+};
+
+// What class j weighs in a formula with labels.
+DEVICE Real weight_of_class(const Call& call, int j) {
+  return Formula::WEIGHS_CLASSES ? class_weight_of(call, j) : 1;
+}
+
+struct Evaluation {
+  Real loss;
+  Slope slope;
+};
+
+DEVICE Evaluation evaluate_row(const Call& call, Statistics found, int label) {
+  if (Formula::IS_SOFT) {
+    found.label_logit = found.ties ? found.maximum : -infinity();
+    found.others += fmax(found.ties - 1, Real(0));
+  } else if (!Formula::WEIGHS_CLASSES) {
+    found.label_weight = class_weight_of(call, label);
+  }
+  const Real gap = found.maximum - found.label_logit, own = fast_exp(-gap);
+  const Real log_sum = log1p(found.others + (own - 1)), reciprocal = 1 / (found.others + own);
+  const Real q = found.others * reciprocal, all_weight = found.label_weight + found.other_weight;
+  const Row row = {own * reciprocal,   q > 1 ? 1 : q,
+                   gap + log_sum,      found.maximum + log_sum,
+                   found.label_weight, Real(call.classes),
+                   found.other_weight, found.spread + all_weight * log_sum};
+  const auto [loss, a, b, label_gradient] = Formula::at(row, parameters_of(call));
+  // A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
+  const bool has_label = !Formula::IS_SOFT || found.ties == 1;
+  return {loss, {found.maximum, a * reciprocal, b, has_label ? label_gradient : not_a_number()}};
+}
+
+// What a row's loss is multiplied by in the total.
+DEVICE Real row_weight(const Call& call, i64 row) {
+  return real_or(call.sample_weight, row, Real(1)) * sequence_scale(call, row);
+}
+
+// Evaluates a row whose `label` may be MASKED or BAD. One thread, the `owner`, records the result.
+DEVICE Slope conclude_row(const Call& call, i64 row, int label, const Statistics& found, bool owner,
+                          Sums& sums) {
+  Evaluation result = {not_a_number(), Slope::of_bad_data()};
+  if (label >= 0 && found.negatives == 0) result = evaluate_row(call, found, label);
+  if (owner && !call.replay) {
+    const Real loss = label == MASKED ? 0 : row_weight(call, row) * result.loss;
+    sums.total += loss, sums.invalid += label >= 0 && found.negatives > 0;
+    if (call.values) static_cast<Real*>(call.values)[row] = loss;
+    if (call.slopes) static_cast<Slope*>(call.slopes)[row] = label >= 0 ? result.slope : Slope{};
+  }
+  return result.slope;
+}
+
+// A backward pass finds the slopes of long rows saved. Those of short rows it computes again,
+// which moves fewer bytes.
+DEVICE bool has_saved_slopes(const Call& call) { return GRADIENT && call.replay && call.slopes; }
+
+DEVICE Slope saved_slope(const Call& call, i64 row, int label) {
+  return label >= 0 ? static_cast<const Slope*>(call.slopes)[row] : Slope::of_bad_data();
+}
+
+// What a row's slope is multiplied by in the gradient. `scale` is the call's `gradient_scale`.
+DEVICE Real row_gain(const Call& call, i64 row, Real scale) {
+  return row_weight(call, row) * scale * real_or(call.upstream, row, Real(1));
+}

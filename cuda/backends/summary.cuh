@@ -1,0 +1,109 @@
+// From the threads' sums to a call's Summary, with no further launch and no float atomics: each
+// block leaves a Partial, and the block that finishes last adds them up.
+#pragma once
+#include "backends/reduce.cuh"
+#include "problem/operands.cuh"
+
+// One thread's share of a Partial.
+struct Sums {
+  double total, weight;
+  int count, invalid;
+
+  // `label` may be MASKED or BAD.
+  DEVICE void count_position(const Call& call, i64 position, int label) {
+    count += label != MASKED, invalid += label == BAD;
+    if (label < 0) return;
+    weight += real_or(call.sample_weight, position, 1.0) * class_weight_of<double>(call, label);
+  }
+  DEVICE operator Partial() const { return {total, weight, count, invalid}; }
+};
+
+DEVICE void operator+=(Partial& a, const Partial& b) {
+  a.total += b.total, a.weight += b.weight, a.count += b.count, a.invalid += b.invalid;
+}
+
+DEVICE Partial block_sum(const Partial& own) {
+  const int team = blockDim.x;
+  return {team_reduce(own.total, team), team_reduce(own.weight, team), team_reduce(own.count, team),
+          team_reduce(own.invalid, team)};
+}
+
+// The ticket counts the blocks that have finished, in its lower 16 bits. Clearing it beforehand
+// would take a launch, so the first block to find it without this mark claims it.
+constexpr u64 TICKET_MARK = 0xFFF59E3779B90000;
+
+DEVICE bool takes_last_ticket(u64* ticket) {
+  const u64 found = atomicCAS(ticket, 0, TICKET_MARK);
+  if (found && found >> 16 != TICKET_MARK >> 16) atomicCAS(ticket, found, TICKET_MARK);
+  const u64 taken = atomicAdd(ticket, 1);
+  if (u16(taken) != gridDim.x - 1) return false;
+  atomicCAS(ticket, taken + 1, 0);  // whoever gets this memory next must not find the mark
+  return true;
+}
+
+// True in the one block that gets here last. That block sees all that the others wrote.
+DEVICE bool is_last_block(const Call& call) {
+  __shared__ bool is_last;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = gridDim.x == 1 || takes_last_ticket(call.ticket);
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
+}
+
+// True in the last block, whose threads then have their shares of all blocks' sums in `own`.
+DEVICE bool gather_in_last_block(const Call& call, Partial& own) {
+  const Partial block = block_sum(own);
+  if (threadIdx.x == 0) call.partials[blockIdx.x] = block;
+  if (!is_last_block(call)) return false;
+  own = {};
+#pragma unroll 1
+  for (int i = threadIdx.x; i < gridDim.x; i += blockDim.x) own += call.partials[i];
+  return true;
+}
+
+DEVICE bool has_denominator(const Call& call) {
+  return call.fixed_denominator >= 0 || call.denominator.address;
+}
+
+DEVICE double denominator_of(const Call& call) {
+  return real_or(call.denominator, 0, call.fixed_denominator);
+}
+
+DEVICE double reciprocal_or_zero(double x) { return x != 0 ? 1 / x : 0; }
+
+// For one thread, once `all` holds the sums over every position.
+DEVICE void write_summary(const Call& call, const Partial& all) {
+  const double divisor = has_denominator(call) ? denominator_of(call) : all.weight;
+  const double total = all.invalid ? not_a_number() : all.total;
+  const double mean = divisor != 0 ? total / divisor : isfinite(total) ? call.empty : total;
+  const double scale = call.averages ? reciprocal_or_zero(divisor) : 1;
+  *call.summary = {0, total, all.weight, divisor, scale, all.count, all.invalid};
+  const double value = call.averages ? mean : total;
+  if (call.value && call.input.kind == FLOAT64)
+    *static_cast<double*>(call.value) = value;
+  else if (call.value)
+    *static_cast<float*>(call.value) = narrowed<float>(value);
+}
+
+// Every thread of the grid ends a forward pass with this.
+DEVICE void finish(const Call& call, Partial own) {
+  if (!gather_in_last_block(call, own)) return;
+  Partial all = block_sum(own);
+  if (threadIdx.x != 0) return;
+  if (call.sequence_scales) all.weight = call.summary->weight;  // the sequences, as counted first
+  write_summary(call, all);
+}
+
+// What every position's gradient is multiplied by, besides its weight and its upstream. A mean's
+// divisor is given, or is the number of positions, or was counted by an earlier launch.
+DEVICE Real gradient_scale(const Call& call) {
+  const double scale = !call.averages          ? 1
+                       : has_denominator(call) ? reciprocal_or_zero(denominator_of(call))
+                       : call.keeps_all        ? reciprocal_or_zero(call.positions)
+                                               : call.summary->scale;
+  return narrowed<Real>(scale * call.grad_scale);
+}

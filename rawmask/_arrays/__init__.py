@@ -1,0 +1,1 @@
+"""Arrays and where they live: errors, dtypes, other libraries' arrays, and the GPU."""

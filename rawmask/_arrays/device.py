@@ -1,0 +1,222 @@
+"""The device object: all that rawmask asks of a GPU. Only it touches CuPy's driver side."""
+
+import ctypes
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rawmask._arrays.dtypes import is_float
+from rawmask._arrays.errors import BackendError
+from rawmask._arrays.linker import link_cubin
+
+Array = Any  # a NumPy array or a device array
+
+INSTALL_ADVICE = (
+    "Install rawmask with the extra for your driver: pip install '.[cuda13]' or '.[cuda12]'."
+)
+NVRTC_OPTIONS = ("--std=c++17", "--generate-line-info")
+STATIC_SHARED = 1024  # bytes of shared memory that are set aside for the reductions
+LEGACY_STREAM = 1  # the default stream's own handle; CuPy may take 0 for the per-thread one
+_ALREADY_THERE = nullcontext()
+_CUDA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
+
+
+class Properties(NamedTuple):
+    architecture: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    shared_per_block: int  # bytes, with the opt-in
+    shared_per_multiprocessor: int
+
+
+class Program(NamedTuple):
+    """One kernel, as its backend hands it over."""
+
+    name: str
+    language: str  # "cuda" or "ptx"
+    code: str
+
+
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+
+
+class CupyDevice:
+    def __init__(self, cupy: Any) -> None:
+        self.xp, self.cuda, self.array_type = cupy, cupy.cuda, cupy.ndarray
+        self.current = cupy.cuda.runtime.getDevice
+        self._properties: dict[int, Properties] = {}
+        self._functions: dict[tuple[int, Program], Any] = {}
+        self._held: deque[tuple[Any, object]] = deque()
+
+    def beside(self, array: Array) -> AbstractContextManager[Any]:
+        """Make the GPU that holds `array` the current one."""
+        return _ALREADY_THERE if array.data.device_id == self.current() else array.device
+
+    def properties(self) -> Properties:
+        """Of the current GPU."""
+        index = self.current()
+        if index not in self._properties:
+            device = self.cuda.Device(index)
+            self._properties[index] = Properties(
+                int(device.compute_capability),
+                device.attributes["MultiProcessorCount"],
+                device.attributes["MaxSharedMemoryPerBlockOptin"],
+                device.attributes["MaxSharedMemoryPerMultiprocessor"],
+            )
+        return self._properties[index]
+
+    # Memory
+
+    def upload(self, array: np.ndarray) -> Array:
+        """A float type that CuPy lacks, such as float8 or long double, arrives as float64."""
+        dtype = array.dtype
+        if (
+            dtype.kind not in "biuc"
+            and not is_float(dtype)
+            and np.can_cast(dtype, float, "same_kind")
+        ):
+            array = array.astype(float)
+        return self.xp.array(array)
+
+    def read(self, array: Array) -> np.ndarray:
+        """Copy to the host. This is the only call that waits for the GPU.
+
+        It waits for every stream, since an array does not say which one computes it.
+        """
+        with array.device as device:
+            device.synchronize()
+            self.release_finished()
+            return array.get()
+
+    def pointer(self, address: int, size: int, owner: object, index: int) -> Any:
+        """To another library's memory, which lives as long as `owner` does."""
+        return self.cuda.MemoryPointer(self.cuda.UnownedMemory(address, size, owner, index), 0)
+
+    def hold(self, array: Array, stream: Any) -> None:
+        """Keep `array` until what is now queued on `stream` and on the current one has run."""
+        with array.device:
+            for queue in {x.ptr: x for x in (stream, self.cuda.get_current_stream())}.values():
+                if not queue.is_capturing():  # a graph's arrays are the caller's to keep
+                    self._held.append((queue.record(self.cuda.Event(disable_timing=True)), array))
+
+    def release_finished(self) -> None:
+        if self._held and not self.cuda.get_current_stream().is_capturing():
+            with suppress(IndexError):  # another thread got there first
+                for _ in range(len(self._held)):
+                    event, owner = self._held.popleft()
+                    if not event.done:
+                        self._held.append((event, owner))
+
+    # Streams
+
+    def stream(self, handle: int) -> Any:
+        """Another library's stream."""
+        protocol = SimpleNamespace(__cuda_stream__=lambda: (0, handle or LEGACY_STREAM))
+        return self.cuda.Stream.from_external(protocol)
+
+    @contextmanager
+    def using_stream(self, handle: int) -> Iterator[None]:
+        previous = self.cuda.get_current_stream()
+        self.stream(handle).use()  # `with` would undo a caller's own `use()` when it ends
+        try:
+            yield
+        finally:
+            previous.use()
+
+    # Work, which is queued on the current stream
+
+    def launch(
+        self, program: Program, grid: tuple[int, int, int], arguments: tuple[Any, ...]
+    ) -> None:
+        """`grid` has the fields of a `Grid`."""
+        key = self.current(), program
+        function = self._functions.get(key) or self._functions.setdefault(key, self._load(program))
+        blocks, threads, shared_bytes = grid
+        function((blocks,), (threads,), arguments, shared_mem=shared_bytes)
+
+    def _load(self, program: Program) -> Any:
+        properties, driver = self.properties(), self.cuda.driver
+        if program.language == "cuda":
+            function = self.xp.RawKernel(program.code, program.name, NVRTC_OPTIONS).kernel
+        else:
+            module = self.cuda.Module()
+            module.load(link_cubin(program.code, properties.architecture))
+            function = module.get_function(program.name)  # which keeps its module alive
+        # Set once, to the most that any launch asks for: threads share the kernel.
+        driver.funcSetAttribute(
+            function.ptr,
+            driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            properties.shared_per_block - STATIC_SHARED,
+        )
+        return function
+
+    def multiply(self, left: Array, right: Array, out: Array, accumulate: bool) -> None:
+        """`out = left @ right`, or `+=`. Half-precision factors may have a float32 `out`.
+
+        Each factor has contiguous rows or columns, and `out` has contiguous rows.
+        """
+        if not out.size:
+            return
+        cublas, is_double = self.cuda.cublas, out.dtype.itemsize == 8
+        real = ctypes.c_double if is_double else ctypes.c_float
+        alpha, beta = real(1), real(accumulate)
+        # cuBLAS is column-major, so it is asked for out.T = right.T @ left.T.
+        (transpose_a, *a), (transpose_b, *b), (_, *c) = map(_for_cublas, (right, left, out))
+        cublas.gemmEx(
+            self.cuda.get_cublas_handle(),
+            *(transpose_a, transpose_b, out.shape[1], out.shape[0], left.shape[1]),
+            *(ctypes.addressof(alpha), *a, *b, ctypes.addressof(beta), *c),
+            cublas.CUBLAS_COMPUTE_64F if is_double else cublas.CUBLAS_COMPUTE_32F,
+            cublas.CUBLAS_GEMM_DEFAULT,
+        )
+
+
+def _for_cublas(matrix: Array) -> tuple[int, int, int, int]:
+    """Whether its columns are the contiguous ones; its address, type and leading dimension."""
+    (rows, columns), (down, across) = matrix.shape, (x // matrix.itemsize for x in matrix.strides)
+    is_transposed = across != 1 and columns > 1
+    leading = max(across, rows, 1) if is_transposed else max(down, columns, 1)
+    return int(is_transposed), matrix.data.ptr, _CUDA_TYPES[matrix.dtype.name], leading
+
+
+_device: CupyDevice | None = None
+
+
+def get_device() -> CupyDevice:
+    """The device object, or a BackendError that says why there is none."""
+    global _device
+    if _device is None:
+        _device = CupyDevice(_import_cupy())
+    return _device
+
+
+def _import_cupy() -> Any:
+    try:
+        import cupy
+        from cupy import cuda  # which the empty folder of a removed CuPy lacks
+    except ImportError as error:
+        reason = "is not installed" if error.name == "cupy" else f"cannot be loaded ({error})"
+        raise BackendError(
+            f"the GPU backends need CuPy, which {reason}. {INSTALL_ADVICE}"
+        ) from None
+    try:
+        cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise BackendError(
+            f"CuPy is installed but finds no GPU ({error}). Check the driver with nvidia-smi."
+        ) from None
+    return cupy
+
+
+def on_device(value: object) -> bool:
+    if _device is not None:
+        return isinstance(value, _device.array_type)
+    # Nobody can hold a CuPy array without having imported CuPy.
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))

@@ -1,0 +1,133 @@
+"""Other libraries' arrays, without a copy: through DLPack, or the CUDA array interface."""
+
+import ctypes
+import sys
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from rawmask._arrays.device import Array, get_device
+from rawmask._arrays.dtypes import bfloat16
+from rawmask._arrays.errors import BackendError
+
+_HOST_MEMORY = (1, 3)  # kDLCPU, kDLCUDAHost
+_CUDA_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_UNSIGNED, _BFLOAT = 1, 4  # DLDataTypeCode
+# Where a capsule keeps `dtype.code`: 20 bytes into its DLTensor.
+_TYPE_CODE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 32 + 20}
+_FLAGS_OFFSET, _READ_ONLY = 24, 1  # of a versioned capsule
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Offer:
+    """Passes a tensor's capsule on, and notes what NumPy or CuPy would refuse or forget."""
+
+    def __init__(self, tensor: Any, hides_bfloat16: bool) -> None:
+        self.tensor, self.hides_bfloat16 = tensor, hides_bfloat16
+        self.is_bfloat16 = self.is_read_only = False
+
+    def __dlpack_device__(self) -> Any:
+        return self.tensor.__dlpack_device__()
+
+    def __dlpack__(self, **request: Any) -> Any:
+        capsule = self.tensor.__dlpack__(**request)
+        name = _capsule_name(capsule)
+        start = _capsule_pointer(capsule, name)
+        # As for NumPy, a capsule that is too old to say is read-only.
+        flags = ctypes.c_uint8.from_address(start + _FLAGS_OFFSET)
+        self.is_read_only = name == b"dltensor" or bool(flags.value & _READ_ONLY)
+        code = ctypes.c_uint8.from_address(start + _TYPE_CODE_OFFSET[name])
+        if self.hides_bfloat16 and code.value == _BFLOAT:
+            code.value, self.is_bfloat16 = _UNSIGNED, True
+        return capsule
+
+
+class Loan:
+    """Another library's GPU array, which that library would reuse as soon as it is dropped.
+
+    Kernels may still be waiting to read it then. So when the last view of it goes, the array is
+    kept until they have run, unless `give_back` has made the library's own stream wait for them.
+    """
+
+    def __init__(self, value: Any, imported: Array, is_read_only: bool) -> None:
+        self.value, self.imported, self.is_read_only = value, imported, is_read_only
+        with imported.device:
+            stream = get_device().cuda.get_current_stream()
+        self._hold = weakref.finalize(self, get_device().hold, imported, stream)
+        self._hold.atexit = False
+
+    def view(self) -> Array:
+        device, array = get_device(), self.imported
+        pointer = device.pointer(array.data.ptr, array.nbytes, self, array.device.id)
+        return device.xp.ndarray(array.shape, array.dtype, pointer, array.strides)
+
+    def give_back(self, is_done: bool) -> None:
+        """Order the library's later work, which may read or overwrite the array, after ours."""
+        device = get_device()
+        with self.imported.device:
+            if library := _library_of(self.value):
+                library.from_dlpack(self.imported)  # which is how DLPack asks for that
+            elif stream := _stream_of(self.value):
+                device.stream(stream).wait_event(device.cuda.get_current_stream().record())
+            else:
+                return
+        if is_done:
+            self._hold.detach()
+
+
+def _library_of(value: Any) -> Any:
+    packages = (sys.modules.get(x.__module__.partition(".")[0]) for x in type(value).__mro__)
+    return next((x for x in packages if hasattr(x, "from_dlpack")), None)
+
+
+def _stream_of(value: Any) -> int | None:
+    return None if hasattr(value, "__dlpack__") else value.__cuda_array_interface__.get("stream")
+
+
+def is_foreign(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return False
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def borrow(value: Any, name: str) -> np.ndarray | Loan:
+    if not hasattr(value, "__dlpack__"):
+        return _from_cuda_array_interface(value)
+    if getattr(value, "requires_grad", False):
+        raise TypeError(
+            f"{name} is a tensor that requires a gradient, which would be lost here. "
+            "Use the losses in rawmask.torch, or pass tensor.detach()."
+        )
+    memory, index = map(int, value.__dlpack_device__())
+    offer: Any = _Offer(value, hides_bfloat16=memory in _HOST_MEMORY)
+    if memory in _HOST_MEMORY:
+        array = np.from_dlpack(offer)
+        return array.view(bfloat16()) if offer.is_bfloat16 else array
+    if memory not in _CUDA_MEMORY:
+        raise BackendError(
+            f"{name} lives on a device of DLPack type {memory}; expected the host or a CUDA GPU."
+        )
+    device = get_device()
+    device.release_finished()
+    with device.cuda.Device(index):
+        return Loan(value, device.xp.from_dlpack(offer), offer.is_read_only)
+
+
+def _from_cuda_array_interface(value: Any) -> Loan:
+    """CuPy would make the host wait for the array's stream. Here only CuPy's stream does."""
+    device, interface = get_device(), value.__cuda_array_interface__
+    device.release_finished()
+    unordered = SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=value)
+    array = device.xp.asarray(unordered)
+    if stream := _stream_of(value):
+        with array.device:
+            device.cuda.get_current_stream().wait_event(device.stream(stream).record())
+    return Loan(value, array, is_read_only=interface["data"][1])

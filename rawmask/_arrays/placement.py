@@ -1,0 +1,141 @@
+"""Turning what callers pass into NumPy or device arrays, without moving an array."""
+
+import ctypes
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from rawmask._arrays.device import Array, get_device, on_device
+from rawmask._arrays.dtypes import FLOAT64, INTEGERS, DType, is_float, native
+from rawmask._arrays.errors import BackendError
+from rawmask._arrays.foreign import Loan, borrow, is_foreign
+
+_ON_THE_HOST = nullcontext()
+_read_address, _DATA_OFFSET = ctypes.c_ssize_t.from_address, object.__basicsize__
+_SCALARS = (int, float, complex, np.generic)
+_LITERALS = (*_SCALARS, list, tuple, range)
+
+
+def namespace(array: Array) -> Any:
+    """NumPy, or the device's stand-in for it."""
+    return get_device().xp if on_device(array) else np
+
+
+def beside(array: Array) -> AbstractContextManager[Any]:
+    """A context in which new arrays are made where `array` lives."""
+    is_on_host = type(array) is np.ndarray or not on_device(array)
+    return _ON_THE_HOST if is_on_host else get_device().beside(array)
+
+
+def address_of(array: Array) -> int:
+    if type(array) is np.ndarray:
+        # What NumPy's C macro PyArray_DATA reads. `array.ctypes` takes six times as long.
+        return _read_address(id(array) + _DATA_OFFSET).value
+    return array.data.ptr
+
+
+def to_host(array: Array) -> np.ndarray:
+    return get_device().read(array) if on_device(array) else np.asarray(array)
+
+
+def is_literal(value: object) -> bool:
+    """Python numbers and lists live nowhere yet, so they may follow the arrays to a GPU."""
+    return isinstance(value, _LITERALS)
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, _SCALARS)
+
+
+def scalar_beside(neighbour: Array, value: Any, dtype: DType | None = None) -> Array:
+    """A 0-d array where `neighbour` lives. It is filled, so nothing is transferred to a GPU."""
+    scalar = np.asarray(value, dtype)
+    with beside(neighbour):
+        return namespace(neighbour).full((), scalar.item(), scalar.dtype)
+
+
+def as_array(value: Any, name: str, loans: dict[str, Loan] | None = None) -> Array:
+    """Another library's GPU array is also noted in `loans`."""
+    if type(value) is np.ndarray or on_device(value):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a numpy.ma array, whose mask is True where rawmask's is False. "
+            f"Pass {name}.data, with mask=~np.ma.getmaskarray({name})."
+        )
+    if is_foreign(value):
+        borrowed = borrow(value, name)
+        if not isinstance(borrowed, Loan):
+            return borrowed
+        if loans is not None:
+            loans[name] = borrowed
+        return borrowed.view()
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} is {type(value).__name__}; expected an array of numbers.")
+    return array
+
+
+def as_arrays(
+    values: Mapping[str, Any], prefer_device: bool = False, loans: dict[str, Loan] | None = None
+) -> dict[str, Array]:
+    """Arrays for `values`, all in one place. `prefer_device` decides if all are literals."""
+    arrays = {name: as_array(value, name, loans) for name, value in values.items()}
+    placed = [name for name, value in values.items() if not is_literal(value)]
+    for name in placed[1:]:
+        here, there = _place(arrays[placed[0]]), _place(arrays[name])
+        if here != there:
+            raise BackendError(
+                f"{placed[0]} is on {here} but {name} is on {there}. Arrays are never moved "
+                "unasked: use cupy.asarray or cupy.asnumpy to put them in one place."
+            )
+    if on_device(arrays[placed[0]]) if placed else prefer_device:
+        with beside(arrays[placed[0]]) if placed else nullcontext():
+            for name in values.keys() - placed:
+                arrays[name] = get_device().upload(arrays[name])
+    return arrays
+
+
+def are_in_one_place(first: Any, values: Iterable[Any]) -> bool:
+    """Are these plain arrays that lie where `first` does? Then `as_arrays` has nothing to do."""
+    kind = type(first)
+    if kind is not np.ndarray and not on_device(first):
+        return False
+    gpu = None if kind is np.ndarray else first.data.device_id
+    for value in values:
+        if type(value) is not kind or (gpu is not None and value.data.device_id != gpu):
+            return False
+    return True
+
+
+def _place(array: Array) -> str:
+    return f"GPU {array.device.id}" if on_device(array) else "the host"
+
+
+def zeros_like(array: Array) -> Array:
+    with beside(array):
+        return namespace(array).zeros(array.shape, array.dtype)
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    """`array.astype(dtype)`, except that broadcast axes stay broadcast."""
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    with beside(array):
+        return namespace(array).broadcast_to(distinct.astype(dtype), array.shape)
+
+
+def float_dtype(array: Array, name: str) -> DType:
+    """The float type that `array` is computed from: its own, or float64 for integers."""
+    dtype = native(array.dtype)
+    if is_float(dtype):
+        return dtype
+    if dtype in INTEGERS:
+        return FLOAT64
+    raise TypeError(
+        f"{name} has dtype {array.dtype}; expected float16, bfloat16, float32 or float64."
+    )

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation. It knows no loss."""

@@ -1,0 +1,163 @@
+"""Reverse-mode differentiation. The tape knows no operation and no loss.
+
+A variable points to its node, and a node to its parents' nodes; nothing points the other way.
+So a computation's memory goes when its last variable does, without the cycle collector.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rawmask._arrays.device import Array
+from rawmask._arrays.dtypes import DType, arithmetic_dtype, is_float
+from rawmask._arrays.errors import ShapeError
+from rawmask._arrays.placement import (
+    as_array,
+    as_arrays,
+    beside,
+    float_dtype,
+    is_scalar,
+    namespace,
+    scalar_beside,
+    zeros_like,
+)
+from rawmask._autodiff.variable import Variable, value_of
+
+# Maps the output's gradient, which it must leave unchanged, to one gradient (or None) per input.
+Backward = Callable[[Array], Sequence[Array | None]]
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    tape: Tape
+    dtype: DType
+    parents: tuple[Node | None, ...] = ()
+    backward: Backward | None = None
+    # A node is made after its parents, so age alone gives an order for the backward pass.
+    birth: int = field(default_factory=itertools.count().__next__)
+
+
+def record(inputs: Sequence[Any], dtype: DType, backward: Backward) -> Node | None:
+    """The node for a value computed from `inputs`; None if none of them is on a tape."""
+    parents = tuple(x._node if isinstance(x, Variable) else None for x in inputs)
+    tapes = {parent.tape for parent in parents if parent}
+    if len(tapes) > 1:
+        raise ValueError(
+            "These variables are on different tapes. Watch them all with one Tape, "
+            "or pass variable.value for those that are constants here."
+        )
+    return Node(tapes.pop(), dtype, parents, backward) if tapes else None
+
+
+class Tape:
+    """Differentiates what is computed from the arrays that it watches.
+
+    It copies nothing: leave the arrays that it saw unchanged until the last `gradient`.
+    """
+
+    def watch(self, array: Any) -> Variable:
+        """A variable for `array`. Numbers, lists and integer arrays become float64."""
+        if isinstance(array, Variable):
+            if array._node:
+                raise ValueError("watch: this variable is on a tape already. Pass its .value.")
+            array = array.value
+        array = as_array(array, "the watched array")
+        if not is_float(array.dtype):
+            with beside(array):
+                array = array.astype(float_dtype(array, "the watched array"))
+        return Variable(array, Node(self, array.dtype))
+
+    def gradient(self, output: Variable, variables: Any, upstream: Any = None) -> Any:
+        """d output / d variable: one array for one variable, a list for several.
+
+        `upstream` is the gradient that arrives at `output`; a scalar output defaults to 1.
+        """
+        if isinstance(variables, Variable):
+            return self.gradient(output, [variables], upstream)[0]
+        variables = list(variables)
+        root = self._node_of(output, "the output")
+        wanted = [self._node_of(x, f"variable {index}") for index, x in enumerate(variables)]
+        with beside(output.value):
+            seed = _seed(output, upstream)
+            found = _backpropagate(root, seed, set(wanted))
+            claimed = {id(_owner(seed))}
+            return [
+                _unshared(found[node], claimed) if node in found else zeros_like(x.value)
+                for x, node in zip(variables, wanted, strict=True)
+            ]
+
+    def _node_of(self, variable: Any, name: str) -> Node:
+        if isinstance(variable, Variable) and variable._node and variable._node.tape is self:
+            return variable._node
+        raise ValueError(
+            f"gradient: {name} ({type(variable).__name__}) is not on this tape. It must come "
+            "from this tape's watch(), or be computed from a variable that does."
+        )
+
+
+def _seed(output: Variable, upstream: Any) -> Array:
+    if upstream is None:
+        if output.shape != ():
+            raise ValueError(
+                f"gradient: the output has shape {output.shape}, so it needs upstream=, "
+                "an array of that shape. Or reduce it to a scalar first."
+            )
+        upstream = 1
+    upstream = value_of(upstream)
+    if is_scalar(upstream):
+        upstream = scalar_beside(output.value, upstream, output.dtype)
+    upstream = as_arrays({"output": output.value, "upstream": upstream})["upstream"]
+    if upstream.shape != output.shape:
+        raise ShapeError(
+            f"gradient: upstream has shape {upstream.shape}; expected the output's, {output.shape}."
+        )
+    return upstream
+
+
+def _backpropagate(root: Node, seed: Array, wanted: set[Node]) -> dict[Node, Array]:
+    xp = namespace(seed)
+    pending, found = {root: seed}, {}
+    for node in _youngest_first(root):
+        if node not in pending:
+            continue
+        gradient = xp.asarray(pending.pop(node)).astype(node.dtype, copy=False)
+        if node in wanted:
+            found[node] = gradient
+        shares = node.backward(gradient) if node.backward else ()
+        for parent, share in zip(node.parents, shares, strict=True):
+            if parent is None or share is None:
+                continue
+            if parent in pending:
+                wide = arithmetic_dtype(parent.dtype)
+                share = pending[parent].astype(wide, copy=False) + share.astype(wide, copy=False)
+            pending[parent] = share
+    return found
+
+
+def _youngest_first(root: Node) -> list[Node]:
+    seen, stack = {root}, [root]
+    while stack:
+        for parent in stack.pop().parents:
+            if parent and parent not in seen:
+                seen.add(parent)
+                stack.append(parent)
+    return sorted(seen, key=lambda node: -node.birth)
+
+
+def _owner(array: Array) -> Array:
+    return array if array.base is None else array.base
+
+
+def _unshared(gradient: Array, claimed: set[int]) -> Array:
+    """`gradient`, copied if writing to it could change another one, or itself twice."""
+    owner = _owner(gradient)
+    repeats = any(
+        n > 1 and not stride for n, stride in zip(gradient.shape, gradient.strides, strict=True)
+    )
+    if id(owner) in claimed or repeats or not getattr(gradient.flags, "writeable", True):
+        return gradient.copy()
+    claimed.add(id(owner))
+    return gradient

@@ -1,0 +1,163 @@
+"""`Variable`: an array and its place on a tape. The derivatives are in `_operations`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from rawmask._arrays.device import Array, on_device
+from rawmask._arrays.dtypes import DType
+from rawmask._arrays.placement import as_arrays, beside, to_host
+
+if TYPE_CHECKING:
+    from rawmask._autodiff.tape import Node
+
+
+def _operations() -> Any:
+    from rawmask._autodiff import operations as _operations  # which imports this module
+
+    return _operations
+
+
+def _binary(name: str) -> tuple[Callable[[Any, Any], Variable], Callable[[Any, Any], Variable]]:
+    """An operator's two methods: with the variable on the left, and on the right."""
+    return (
+        lambda self, other: getattr(_operations(), name)(self, other),
+        lambda self, other: getattr(_operations(), name)(other, self),
+    )
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
+    def method(self: Variable, other: Any) -> Array:
+        if isinstance(other, list | tuple | range):  # CuPy takes none of these
+            other = as_arrays({"the variable": self.value, "the list": other})["the list"]
+        with beside(self.value):
+            return compare(self.value, value_of(other))
+
+    return method
+
+
+def value_of(x: Any) -> Any:
+    return x.value if isinstance(x, Variable) else x
+
+
+def is_watched(x: object) -> bool:
+    return isinstance(x, Variable) and x._node is not None
+
+
+class Variable:
+    """An array whose history a `Tape` can differentiate. `.value` is the plain array."""
+
+    __module__ = "rawmask"
+    __array_ufunc__ = None  # makes NumPy and CuPy leave `array + variable` to __radd__
+    __hash__ = object.__hash__
+
+    def __init__(self, value: Array, _node: Node | None = None) -> None:
+        self.value = value
+        self._node = _node
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.value.ndim
+
+    def __float__(self) -> float:
+        if self.value.size != 1:
+            raise TypeError(f"float() needs one number, but the shape is {self.shape}. Use .value.")
+        return float(to_host(self.value).reshape(()))
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        return f"Variable({self._describe_value()}{', watched' if self._node else ''})"
+
+    def _describe_value(self) -> str:
+        if on_device(self.value):  # showing the numbers would make the host wait
+            return f"<on the GPU>, shape={self.shape}, dtype={self.dtype}"
+        numbers = np.array2string(self.value, threshold=20, separator=", ")
+        return f"{numbers}, shape={self.shape}, dtype={self.dtype}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"value": self.value, "_node": None}  # a copy is off the tape
+
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("subtract")
+    __mul__, __rmul__ = _binary("multiply")
+    __truediv__, __rtruediv__ = _binary("divide")
+    __pow__, __rpow__ = _binary("power")
+    __matmul__, __rmatmul__ = _binary("matmul")
+
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+
+    def __neg__(self) -> Variable:
+        return _operations().negative(self)
+
+    def __getitem__(self, index: Any) -> Variable:
+        return _operations().take(self, index=index)
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __iter__(self) -> Iterator[Variable]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def T(self) -> Variable:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Variable:
+        return _operations().transpose(self, axes=_one_or_many(axes) if axes else None)
+
+    def reshape(self, *shape: Any) -> Variable:
+        return _operations().reshape(self, shape=_one_or_many(shape))
+
+    def sum(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+        return _operations().total(self, axis=axis, keepdims=keepdims, average=False)
+
+    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+        return _operations().total(self, axis=axis, keepdims=keepdims, average=True)
+
+    def astype(self, dtype: Any) -> Variable:
+        return _operations().astype(self, dtype=np.dtype(dtype))
+
+    def clip(self, min: Any = None, max: Any = None) -> Variable:
+        """The gradient passes where `min <= x <= max`."""
+        clipped = self if min is None else _operations().at_least(self, min)
+        return clipped if max is None else _operations().at_most(clipped, max)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "Converting a Variable to an array would lose its gradient. "
+            "Use variable.value if that is what you want."
+        )
+
+    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
+        raise TypeError(
+            f"numpy.{function.__name__} would lose a Variable's gradient. Use the variable's "
+            "methods, rawmask's functions or rm.primitive, or pass variable.value."
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "A Variable has no truth value. Branch with rm.where, or test variable.value."
+        )
+
+
+def _one_or_many(arguments: tuple[Any, ...]) -> Any:
+    """Accept both `f(2, 3)` and `f((2, 3))`, as NumPy's methods do."""
+    if len(arguments) == 1 and not isinstance(arguments[0], int | np.integer):
+        return arguments[0]
+    return arguments

@@ -1,0 +1,35 @@
+"""The elementary functions that formulas use. Each Numba target supplies its own version.
+
+The CPU's are in `cpu/vector_math.py`, and the GPU's in `numba_cuda/intrinsics.py`.
+"""
+
+import math
+
+import numpy as np
+
+from rawmask._backends.jit import Real
+
+# In Numba, a bare 0.5, or even 2, would promote float32 arithmetic to float64.
+ZERO, HALF, ONE, TWO, INFINITY, NAN = map(np.float32, (0, 0.5, 1, 2, math.inf, math.nan))
+
+
+def exp(x: Real) -> Real:
+    """Only for x <= 0, or NaN."""
+    return math.exp(x)
+
+
+def log(x: Real) -> Real:
+    return math.log(x)
+
+
+def log1p(x: Real) -> Real:
+    return math.log1p(x)
+
+
+def log1p_of_fraction(x: Real) -> Real:
+    """Only for 0 <= x <= 1, or NaN, which needs no reduction of the range."""
+    return math.log1p(x)
+
+
+def float16_value(bits: np.uint16) -> np.float32:
+    return np.float32(bits.view(np.float16))

@@ -1,0 +1,106 @@
+"""Reading one element of an operand whose type is known only at run time."""
+
+from typing import Any
+
+from numba import float32, float64, int64, uint8, uint16, uint32, uint64
+
+from rawmask._backends.jit import Real, Record, inline
+from rawmask._backends.jit.conversions import bfloat16_value
+from rawmask._backends.jit.elementary import float16_value
+from rawmask._backends.jit.intrinsics import bit_cast, is_float32, pointer
+from rawmask._problem.record import BFLOAT16, FLOAT16, FLOAT32, SIGNED, UNSIGNED
+
+
+@inline
+def quotient(a: int, b: int) -> int:
+    """`a // b` for non-negative numbers, without Python's corrections for signs."""
+    return int64(uint64(a) // uint64(b))
+
+
+@inline
+def locate(operand: Record, position: int) -> int:
+    """The address of `position`. A contiguous operand has one axis, and needs no division."""
+    address, axis = operand.address, operand.axes - 1
+    while axis > 0:
+        outer = quotient(position, operand.sizes[uint64(axis)])
+        address += (position - outer * operand.sizes[uint64(axis)]) * operand.strides[uint64(axis)]
+        position, axis = outer, axis - 1
+    return address + position * operand.strides[0]
+
+
+@inline
+def load_bits(operand: Record, address: int) -> int:
+    if operand.itemsize == 1:
+        return uint64(pointer(address, uint8)[0])
+    if operand.itemsize == 2:
+        return uint64(pointer(address, uint16)[0])
+    if operand.itemsize == 4:
+        return uint64(pointer(address, uint32)[0])
+    return pointer(address, uint64)[0]
+
+
+@inline
+def as_integer(operand: Record, bits: int) -> int:
+    return int64((bits ^ operand.sign) - operand.sign)  # extends the sign
+
+
+@inline
+def as_real(operand: Record, bits: int, real: Any) -> Real:
+    if operand.kind == FLOAT32:
+        return real(bit_cast(uint32(bits), float32))
+    if operand.kind == BFLOAT16:
+        return real(bfloat16_value(uint16(bits)))
+    if operand.kind == FLOAT16:
+        return real(float16_value(uint16(bits)))
+    if operand.kind == UNSIGNED:
+        return real(bits)
+    if operand.kind == SIGNED:
+        return real(as_integer(operand, bits))
+    return real(bit_cast(bits, float64))
+
+
+@inline
+def load_real(operand: Record, address: int, real: Any) -> Real:
+    return as_real(operand, load_bits(operand, address), real)
+
+
+@inline
+def real_or(operand: Record, position: int, default: Real) -> Real:
+    if operand.address == 0:
+        return default
+    return load_real(operand, locate(operand, position), type(default))
+
+
+@inline
+def parameters_of(call: Record, real: Any) -> tuple[Real, Real]:
+    if is_float32(real):
+        return real(call.parameters32[0]), real(call.parameters32[1])
+    return real(call.parameters[0]), real(call.parameters[1])
+
+
+@inline
+def class_weight_of(call: Record, label: int, real: Any) -> Real:
+    weights = call.class_weight
+    if weights.address == 0:
+        return real(1)
+    return load_real(weights, weights.address + label * weights.step, real)
+
+
+@inline
+def sequence_scale(call: Record, position: int, real: Any) -> Real:
+    if call.sequence_scales == 0:
+        return real(1)
+    return real(pointer(call.sequence_scales, float64)[quotient(position, call.sequence_length)])
+
+
+@inline
+def row_weight(call: Record, row: int, real: Any) -> Real:
+    """What a row's loss is multiplied by in the total."""
+    return real_or(call.sample_weight, row, real(1)) * sequence_scale(call, row, real)
+
+
+@inline
+def is_outside_domain(formula: Any, x: Real, y: Real) -> bool:
+    zero, one = type(x)(0), type(x)(1)
+    bad_input = formula.unit_input & ((x < zero) | (x > one))
+    return bad_input | (formula.unit_target & ((y < zero) | (y > one)))

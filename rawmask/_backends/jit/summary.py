@@ -1,0 +1,68 @@
+"""Writing the SUMMARY: the divisor, the value, and what they mean for the gradient."""
+
+import math
+
+from numba import float32, float64
+
+from rawmask._backends.jit import Record, inline
+from rawmask._backends.jit.intrinsics import PARTIAL, SUMMARY, pointer, record_at
+from rawmask._backends.jit.operands import real_or
+from rawmask._problem.record import FLOAT64, PARTIAL_WORDS
+
+
+@inline
+def partial_at(call: Record, index: int) -> Record:
+    return record_at(call.partials + index * PARTIAL_WORDS * 8, PARTIAL)
+
+
+@inline
+def _reciprocal_or_zero(x: float) -> float:
+    return 1.0 / x if x != 0 else 0.0
+
+
+@inline
+def close_sequence(call: Record, sequence: int, weight: float) -> float:
+    """Store what turns a sequence's sum into its mean. Returns its share of the divisor."""
+    pointer(call.sequence_scales, float64)[sequence] = _reciprocal_or_zero(weight)
+    return 1.0 if weight != 0 else 0.0
+
+
+@inline
+def _has_denominator(call: Record) -> bool:
+    return call.fixed_denominator >= 0 or call.denominator.address != 0
+
+
+@inline
+def _denominator_of(call: Record) -> float:
+    return real_or(call.denominator, 0, call.fixed_denominator)
+
+
+@inline
+def write_summary(call: Record, total: float, weight: float, count: int, invalid: int) -> None:
+    divisor = _denominator_of(call) if _has_denominator(call) else weight
+    value = total = math.nan if invalid else total
+    if call.averages:
+        value = total / divisor if divisor != 0 else call.empty if abs(total) < math.inf else total
+    summary = record_at(call.summary, SUMMARY)
+    summary.value, summary.total, summary.weight, summary.divisor = 0.0, total, weight, divisor
+    summary.scale = _reciprocal_or_zero(divisor) if call.averages else 1.0
+    summary.count, summary.invalid = count, invalid
+    if call.value and call.input.kind == FLOAT64:
+        pointer(call.value, float64)[0] = value
+    elif call.value:
+        pointer(call.value, float32)[0] = value
+
+
+@inline
+def gradient_scale(call: Record) -> float:
+    """What every position's gradient is multiplied by, besides its weight and its upstream.
+
+    A mean's divisor is given, or is the number of positions, or was counted by an earlier pass.
+    """
+    if not call.averages:
+        return call.grad_scale
+    if _has_denominator(call):
+        return call.grad_scale * _reciprocal_or_zero(_denominator_of(call))
+    if call.keeps_all:
+        return call.grad_scale * _reciprocal_or_zero(float64(call.positions))
+    return call.grad_scale * record_at(call.summary, SUMMARY).scale

@@ -1,0 +1,234 @@
+"""The public losses. Each checks its own parameters and names its formula.
+
+Besides those in its signature, every loss takes the options `mask`, `sample_weight`,
+`reduction`, `denominator`, `empty`, `grad`, `grad_out`, `grad_scale` and `backend`.
+"""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from rawmask._backends.jit.user_formulas import from_user
+from rawmask._losses.evaluate import evaluate
+from rawmask._losses.result import Loss
+from rawmask._problem.call import Task
+from rawmask._problem.catalogue import task_for
+from rawmask._problem.options import IgnoreIndex, IgnoreValue, Options, ignored_values
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    *,
+    axis: int = -1,
+    ignore_index: IgnoreIndex = -100,
+    class_weight: Any = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    **options: Unpack[Options],
+) -> Loss:
+    """`-log softmax(input)[target]`, for logits and integer labels.
+
+    `target` has the input's shape without `axis`. Labels equal to `ignore_index` are masked.
+    `class_weight` and `label_smoothing` are as in PyTorch, and `z_loss` adds
+    `class_weight[label] * z_loss * logsumexp(input)**2`.
+
+    >>> loss = cross_entropy([[0.0, 0.0], [9.0, 9.0]], [1, -100], grad=True)
+    >>> round(float(loss), 4), int(loss.count), loss.grad.tolist()
+    (0.6931, 1, [[0.5, -0.5], [0.0, 0.0]])
+    """
+    task = task_for(
+        "cross_entropy",
+        {
+            "axis": axis,
+            "ignore_index": ignore_index,
+            "label_smoothing": label_smoothing,
+            "z_loss": z_loss,
+        },
+    )
+    return evaluate(task, labelled_operands(input, target, class_weight), options)
+
+
+def labelled_operands(input: Any, target: Any, class_weight: Any) -> dict[str, Any]:
+    if class_weight is None:
+        return {"input": input, "target": target}
+    return {"input": input, "target": target, "class_weight": class_weight}
+
+
+def focal_loss(
+    input: Any,
+    target: Any,
+    *,
+    axis: int = -1,
+    ignore_index: IgnoreIndex = -100,
+    class_weight: Any = None,
+    gamma: float = 2.0,
+    **options: Unpack[Options],
+) -> Loss:
+    """`-class_weight[target] * (1 - p)**gamma * log p`, with `p = softmax(input)[target]`.
+
+    >>> round(float(focal_loss([[0.0, 0.0]], [1])), 4)
+    0.1733
+    """
+    task = task_for("focal_loss", {"axis": axis, "ignore_index": ignore_index, "gamma": gamma})
+    return evaluate(task, labelled_operands(input, target, class_weight), options)
+
+
+def soft_cross_entropy(
+    input: Any, target: Any, *, axis: int = -1, **options: Unpack[Options]
+) -> Loss:
+    """`-sum(target * log softmax(input))`. `target` has the input's shape; it need not sum to 1.
+
+    >>> round(float(soft_cross_entropy([[0.0, 0.0]], [[0.25, 0.75]])), 4)
+    0.6931
+    """
+    task = task_for("soft_cross_entropy", {"axis": axis})
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+def kl_divergence(input: Any, target: Any, *, axis: int = -1, **options: Unpack[Options]) -> Loss:
+    """`sum(target * (log target - log softmax(input)))`, for logits and probabilities.
+
+    >>> round(float(kl_divergence([[0.0, 0.0]], [[0.25, 0.75]])), 4)
+    0.1308
+    """
+    task = task_for("kl_divergence", {"axis": axis})
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+def mse_loss(
+    input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+) -> Loss:
+    """`(input - target)**2`. Positions whose target equals `ignore_value` are masked.
+
+    >>> nan = float("nan")
+    >>> float(mse_loss([1.0, 2.0, 3.0], [0.0, nan, 1.0], ignore_value=nan))
+    2.5
+    """
+    task = task_for("mse_loss", {"ignore_value": ignore_value})
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+def l1_loss(
+    input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+) -> Loss:
+    """`abs(input - target)`.
+
+    >>> float(l1_loss([1.0, 2.0, 3.0], [0.0, 0.0, 1.0], mask=[True, False, True]))
+    1.5
+    """
+    task = task_for("l1_loss", {"ignore_value": ignore_value})
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+def huber_loss(
+    input: Any,
+    target: Any,
+    *,
+    delta: float = 1.0,
+    ignore_value: IgnoreValue = None,
+    **options: Unpack[Options],
+) -> Loss:
+    """Half the squared error within `delta` of the target, and linear beyond.
+
+    >>> float(huber_loss([0.5, 3.0], [0.0, 0.0], reduction="sum"))
+    2.625
+    """
+    task = task_for("huber_loss", {"ignore_value": ignore_value, "delta": delta})
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+def binary_cross_entropy(
+    input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+) -> Loss:
+    """`-y log x - (1 - y) log(1 - x)` for probabilities, each logarithm at least -100.
+
+    >>> round(float(binary_cross_entropy([0.25, 0.5], [0, 2], ignore_value=2)), 4)
+    0.2877
+    """
+    task = task_for("binary_cross_entropy", {"ignore_value": ignore_value})
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+def binary_cross_entropy_with_logits(
+    input: Any,
+    target: Any,
+    *,
+    pos_weight: Any = 1.0,
+    ignore_value: IgnoreValue = None,
+    **options: Unpack[Options],
+) -> Loss:
+    """`-pos_weight * y log sigmoid(x) - (1 - y) log sigmoid(-x)`.
+
+    `pos_weight` is a number, or one for each index of the last axis.
+
+    >>> round(float(binary_cross_entropy_with_logits([0.0, 0.0], [1, 255], ignore_value=255)), 4)
+    0.6931
+    """
+    operands = {"input": input, "target": target}
+    if not isinstance(pos_weight, numbers.Number):
+        operands["pos_weight"], pos_weight = pos_weight, 1.0
+    task = task_for(
+        "binary_cross_entropy_with_logits", {"ignore_value": ignore_value, "pos_weight": pos_weight}
+    )
+    return evaluate(task, operands, options)
+
+
+def sigmoid_focal_loss(
+    input: Any,
+    target: Any,
+    *,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    ignore_value: IgnoreValue = None,
+    **options: Unpack[Options],
+) -> Loss:
+    """Binary cross-entropy with logits, times `(1 - p)**gamma` for the target's probability p.
+
+    Positives are weighted by `alpha` and negatives by `1 - alpha`, unless it is None.
+
+    >>> round(float(sigmoid_focal_loss([0.0], [1.0], alpha=None)), 4)
+    0.1733
+    """
+    task = task_for(
+        "sigmoid_focal_loss", {"ignore_value": ignore_value, "alpha": alpha, "gamma": gamma}
+    )
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+def masked_mean(
+    input: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+) -> Loss:
+    """The mean of the kept elements: for losses that you computed yourself.
+
+    >>> float(masked_mean([1.0, 2.0, 9.0], ignore_value=9))
+    1.5
+    """
+    task = task_for("masked_mean", {"ignore_value": ignore_value})
+    return evaluate(task, {"input": input}, options)
+
+
+def pointwise_loss(function: Callable[[float, float], tuple[float, float]]) -> Callable[..., Loss]:
+    """Make a fused masked loss of `function(input, target) -> (loss, d loss / d input)`.
+
+    Numba compiles the function, which gets two scalars and may use `math`. The result takes
+    `ignore_value` and the options of every loss. On a GPU it runs on `backend="numba-cuda"`.
+
+    >>> @pointwise_loss
+    ... def cubic(x, y):
+    ...     return (x - y) ** 3, 3 * (x - y) ** 2
+    >>> float(cubic([2.0, 5.0], [0.0, -1.0], ignore_value=-1))
+    8.0
+    """
+    formula = from_user(function)
+
+    def loss(
+        input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+    ) -> Loss:
+        task = Task(formula, ignored_values(ignore_value))
+        return evaluate(task, {"input": input, "target": target}, options)
+
+    # Not functools.wraps, after which help() would show the scalar function's signature.
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(loss, attribute, getattr(function, attribute))
+    return loss

@@ -1,0 +1,147 @@
+"""The keyword options that every loss takes, and the checks of those that are not arrays."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import numpy as np
+
+from rawmask._arrays.dtypes import is_float
+from rawmask._arrays.errors import integer
+
+Reduction = Literal["mean", "sum", "none", "sequence_mean"]
+IgnoreIndex = int | tuple[int, ...] | None
+IgnoreValue = float | tuple[float, ...] | None
+
+REDUCTIONS = ("mean", "sum", "none", "sequence_mean")
+MEANS = ("mean", "sequence_mean")
+BACKENDS = ("cpu", "cupy", "numba-cuda")
+MAX_SENTINELS = 8
+
+
+class ValueOptions(TypedDict, total=False):
+    """What decides a loss's value. docs/losses.md describes each."""
+
+    mask: Any
+    sample_weight: Any
+    reduction: Reduction
+    denominator: Any
+    empty: float
+    backend: str | None
+
+
+class Options(ValueOptions, total=False):
+    grad: bool
+    grad_out: Any
+    grad_scale: float
+
+
+VALUE_OPTIONS = frozenset(ValueOptions.__annotations__)
+ALL_OPTIONS = frozenset(Options.__annotations__)
+
+
+class Settings(NamedTuple):
+    """The checked options that are plain Python values."""
+
+    reduction: str
+    backend: str | None
+    denominator: float  # negative if there is none, or if it is an array
+    empty: float
+    grad: bool
+    grad_scale: float
+
+
+def check_options(
+    options: Mapping[str, Any], known: frozenset[str], arrays: dict[str, Any]
+) -> Settings:
+    """The options that are arrays go to `arrays`."""
+    reduction, backend, denominator, empty, grad, grad_scale = "mean", None, -1.0, 0.0, False, 1.0
+    for name, value in options.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+            listed = ", ".join(sorted(known))
+            advice = f"Did you mean {close[0]}?" if close else f"It takes {listed}."
+            raise TypeError(f"unknown option {name!r}. {advice}")
+        if name == "grad":
+            grad = _flag(value) or grad
+        elif name == "reduction":
+            reduction = _choice(name, value, REDUCTIONS)
+        elif name == "empty":
+            empty = number(name, value)
+        elif name == "grad_scale":
+            grad_scale = number(name, value)
+        elif value is None:
+            continue
+        elif name == "backend":
+            backend = _choice(name, value, BACKENDS)
+        elif name == "denominator" and isinstance(value, numbers.Number | np.generic):
+            denominator = in_range(name, value)
+        else:
+            arrays[name], grad = value, grad or name == "grad_out"
+
+    if reduction not in MEANS and options.get("denominator") is not None:
+        raise ValueError(f"denominator goes with a mean, but reduction is {reduction!r}.")
+    if grad_scale != 1.0 and not grad:
+        raise ValueError("grad_scale is given but no gradient is asked for. Pass grad=True.")
+    return Settings(reduction, backend, denominator, empty, grad, grad_scale)
+
+
+def _flag(grad: Any) -> bool:
+    if type(grad) is not bool and type(grad) is not np.bool_:
+        raise TypeError(
+            f"grad is {type(grad).__name__}; expected True or False. An array goes in grad_out."
+        )
+    return bool(grad)
+
+
+def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
+    return value
+
+
+def number(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    is_numpy_float = isinstance(value, np.generic) and is_float(value.dtype)  # bfloat16 is no Real
+    if not (is_numpy_float or isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} is {type(value).__name__}; expected a real number.")
+    return float(value)
+
+
+def in_range(name: str, value: Any, high: float = math.inf) -> float:
+    """A finite number from 0 to `high`."""
+    value = number(name, value)
+    if not (0 <= value <= high and math.isfinite(value)):
+        expected = "a finite number, 0 or more" if high == math.inf else f"0 to {high:g}"
+        raise ValueError(f"{name} is {value:g}; expected {expected}.")
+    return value
+
+
+def ignored_indices(ignore_index: Any) -> tuple[int, ...]:
+    if type(ignore_index) is int:
+        return (ignore_index,)
+    return tuple(integer("ignore_index", x) for x in _sentinels("ignore_index", ignore_index))
+
+
+def ignored_values(ignore_value: Any) -> tuple[float, ...]:
+    if ignore_value is None:
+        return ()
+    values = (
+        int(x) if isinstance(x, int | np.integer | np.bool_) else number("ignore_value", x)
+        for x in _sentinels("ignore_value", ignore_value)
+    )
+    # Always the same NaN object, so that equal calls find the same cached problem.
+    return tuple(x if x == x else math.nan for x in values)
+
+
+def _sentinels(name: str, value: Any) -> tuple[Any, ...]:
+    values = () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(values) > MAX_SENTINELS:
+        raise ValueError(
+            f"{name} has {len(values)} values; expected at most {MAX_SENTINELS}. "
+            "For more, build a mask, for example with ~np.isin(target, values)."
+        )
+    return values

@@ -1,0 +1,152 @@
+"""The records that Python and the kernels exchange. `cuda/problem/records.cuh` mirrors them.
+
+Every kernel, on every backend, takes one argument: a CALL. Addresses are plain integers, and 0
+means that an array is absent.
+"""
+
+import array
+import struct
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rawmask._arrays.device import Array
+
+MAX_AXES = 8
+
+# How an operand's bits are to be read. Booleans are UNSIGNED.
+UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(6)
+
+# What a position's mask, sentinels and weight make of it.
+DROPPED, KEPT, BAD_DATA = range(3)
+
+# What stands in place of the label of a position that is not kept.
+MASKED, BAD = -1, -2
+
+
+def _record(*fields: tuple[Any, ...]) -> Any:
+    return np.dtype(list(fields), align=True)
+
+
+# An array that is addressed by position. Its axes are merged wherever the strides allow, so a
+# contiguous array has one, and a broadcast axis has stride 0.
+OPERAND = _record(
+    ("address", "i8"),
+    ("kind", "i8"),
+    ("itemsize", "i8"),
+    ("sign", "u8"),  # the sign bit, or 0
+    ("one", "u8"),  # for floats, the bits of 1.0
+    ("infinity", "u8"),  # magnitudes above these bits are NaN
+    ("step", "i8"),  # bytes from one class to the next
+    ("axes", "i8"),
+    ("sizes", "i8", (MAX_AXES,)),  # the first is left 0: no address depends on it
+    ("strides", "i8", (MAX_AXES,)),  # in bytes
+)
+
+INPUTS = (
+    "input", "target", "mask", "sample_weight", "class_weight", "pos_weight", "denominator",
+    "upstream",
+)  # fmt: skip
+
+CALL = _record(
+    ("input", OPERAND),
+    ("target", OPERAND),
+    ("mask", OPERAND),
+    ("sample_weight", OPERAND),
+    ("class_weight", OPERAND),
+    ("pos_weight", OPERAND),  # replaces the first parameter, position by position
+    ("denominator", OPERAND),
+    ("upstream", OPERAND),
+    ("gradient", OPERAND),
+    # Contiguous outputs and scratch. "Real" is float64 for float64 input, otherwise float32.
+    ("summary", "i8"),  # one SUMMARY
+    ("value", "i8"),  # one real: the reduced loss
+    ("values", "i8"),  # a real for each position, for reduction="none"
+    ("labels", "i8"),  # from the counting pass, an int32 for each row: its label, MASKED or BAD
+    ("sequence_scales", "i8"),  # a float64 for each sequence: 1 / its weight
+    ("slopes", "i8"),  # SLOPE_FIELDS reals for each row, saved for the backward pass
+    ("ticket", "i8"),  # a uint64 that counts the GPU blocks that have finished
+    ("partials", "i8"),  # a PARTIAL for each block or chunk
+    ("piece_results", "i8"),  # what the pieces of a split row or sequence found
+    # What may change from call to call.
+    ("positions", "i8"),
+    ("sequence_length", "i8"),
+    ("fixed_denominator", "f8"),  # negative for none
+    ("empty", "f8"),
+    ("grad_scale", "f8"),
+    # The problem.
+    ("classes", "i8"),  # 0 for a pointwise loss
+    ("has_labels", "i8"),
+    ("averages", "i8"),
+    ("keeps_all", "i8"),  # a mean whose divisor is the number of positions
+    ("sentinel_count", "i8"),
+    ("sentinels", "u8", (9,)),  # as the target's bits; a sentinel of 0.0 brings -0.0 along
+    ("ignores_nan", "i8"),
+    ("parameters", "f8", (2,)),  # the formula's
+    ("parameters32", "f4", (2,)),  # so that no GPU loop has to convert them
+    # How the backend divides the work, from here to the end.
+    ("replay", "i8"),  # a backward pass: write the gradient, and nothing else
+    ("chunk", "i8"),  # positions in one partial sum on the CPU; a piece of a row on a GPU
+    ("counting_chunk", "i8"),  # positions that are counted together
+    # On the CPU only.
+    ("tile_width", "i8"),  # positions in a tile of the columns loop
+    ("is_cleared", "i8"),  # the gradient holds zeros already
+    # On a GPU only.
+    ("counting_pieces", "i8"),  # that a sequence is split into
+    ("counts_in_vectors", "i8"),  # only a byte mask can drop a position, and it is aligned
+    ("pieces", "i8"),  # that a row is split into
+    ("team", "i8"),  # threads that share a row
+    ("cache_bytes", "i8"),  # shared memory for each team; in cross_entropy.cu, for each thread
+    ("vectorised", "i8"),  # the layouts allow 16-byte accesses
+)
+
+SUMMARY = _record(
+    ("value", "f8"),  # room for the CALL's `value`, which may be a float32
+    ("total", "f8"),
+    ("weight", "f8"),
+    ("divisor", "f8"),
+    ("scale", "f8"),  # d value / d total
+    ("count", "i8"),
+    ("invalid", "i8"),
+)
+
+# On the CPU, which raises for bad data, `invalid` is 1 + the first bad position instead.
+PARTIAL = _record(("total", "f8"), ("weight", "f8"), ("count", "i8"), ("invalid", "i8"))
+
+SLOPE_FIELDS = 4  # reals in a row's Slope
+STATISTICS_FIELDS = 8  # reals in the statistics of a piece of a split row
+
+SUMMARY_WORDS = SUMMARY.itemsize // 8
+PARTIAL_WORDS = PARTIAL.itemsize // 8
+
+# A CALL is held as 64-bit words, which are several times faster to write than a NumPy record. An
+# operand's first word is its address.
+Words: TypeAlias = "array.array[int]"
+WORD_OF = {name: offset // 8 for name, (_, offset) in CALL.fields.items()}
+SCHEDULE = slice(WORD_OF["replay"], None)
+_NUMBERS, _NUMBERS_OFFSET = struct.Struct("qqddd"), 8 * WORD_OF["positions"]
+
+
+def words_of(record: np.ndarray) -> Words:
+    return array.array("q", record.tobytes())
+
+
+def schedule(**fields: int) -> Words:
+    """The words for `record[SCHEDULE]`."""
+    return array.array(
+        "q", [fields.get(name, 0) for name in CALL.names[CALL.names.index("replay") :]]
+    )
+
+
+def with_numbers(template: Words, *numbers: float) -> Words:
+    """A copy, with `positions` and the four fields after it."""
+    record = template[:]
+    _NUMBERS.pack_into(record, _NUMBERS_OFFSET, *numbers)
+    return record
+
+
+def summary_field(summary: Array, name: str, dtype: Any = None) -> Array:
+    """A 0-d view of one field of a SUMMARY that is held as float64 words."""
+    declared, offset = SUMMARY.fields[name]
+    dtype = declared if dtype is None else dtype
+    return summary.view(dtype)[offset // dtype.itemsize, ...]

@@ -1,0 +1,82 @@
+"""Shape checks. Nothing is broadcast silently, and each refusal suggests the likely fix."""
+
+import itertools
+
+from rawmask._arrays.errors import ShapeError
+from rawmask._problem.layout import Shape, without
+
+MAX_CLASSES = 2**31 - 1 - 2**16  # the kernels index a row with int32, and step past its end
+
+
+def class_axis(shape: Shape, axis: int) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise ShapeError(f"axis is {axis}, but input has shape {shape}, which has no such axis.")
+    if not 0 < shape[axis] <= MAX_CLASSES:
+        raise ShapeError(
+            f"input has shape {shape}, with {shape[axis]} classes on axis {axis}; "
+            f"expected 1 to {MAX_CLASSES}."
+        )
+    return axis % len(shape)
+
+
+def check_labels(input: Shape, labels: Shape, axis: int) -> None:
+    expected = without(input, axis)
+    if labels == expected:
+        return
+    fitting = [f"axis={other}" for other in range(len(input)) if without(input, other) == labels]
+    if fitting:
+        advice = f" If the classes are on another axis, pass {' or '.join(fitting)}."
+    elif _squeezed(labels) == _squeezed(expected):
+        advice = f" Pass target.reshape({expected})."
+    elif labels == input:
+        advice = " For one-hot targets or probabilities, use soft_cross_entropy."
+    else:
+        advice = ""
+    raise ShapeError(
+        f"input has shape {input} with the classes on axis {axis}, so target should have shape "
+        f"{expected}, but it has shape {labels}.{advice}"
+    )
+
+
+def check_same(input: Shape, target: Shape) -> None:
+    if input == target:
+        return
+    if input == (*target, 1) or target == (*input, 1):
+        long, short = ("input", "target") if len(input) > len(target) else ("target", "input")
+        leading = ":" if max(len(input), len(target)) == 2 else "..."
+        advice = (
+            "Broadcasting them would compare every prediction with every target. "
+            f"Pass {long}[{leading}, 0] or {short}[{leading}, None]."
+        )
+    else:
+        advice = "They must be equal; to repeat a target on purpose, use np.broadcast_to."
+    raise ShapeError(f"input has shape {input} but target has shape {target}. {advice}")
+
+
+def check_per_position(name: str, shape: Shape, positions: Shape) -> None:
+    """A mask or weight has the positions' number of axes, each of full size or of size 1."""
+    if shape == positions or (len(shape) == len(positions) and _fits(shape, positions)):
+        return
+    placements = [
+        f"{name}[{', '.join(':' if axis in kept else 'None' for axis in range(len(positions)))}]"
+        for kept in itertools.combinations(range(len(positions)), len(shape))
+        if _fits(shape, tuple(positions[axis] for axis in kept))
+    ]
+    advice = f" Say which axes are missing: {' or '.join(placements)}." if placements else ""
+    raise ShapeError(
+        f"{name} has shape {shape} but the positions have shape {positions}; expected "
+        f"{len(positions)} axes, each of the full size or of size 1.{advice}"
+    )
+
+
+def check_vector(name: str, shape: Shape, length: int, each: str) -> None:
+    if shape != (length,):
+        raise ShapeError(f"{name} has shape {shape}; expected ({length},), one for each {each}.")
+
+
+def _fits(shape: Shape, positions: Shape) -> bool:
+    return all(size in (1, full) for size, full in zip(shape, positions, strict=True))
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,73 @@
+"""The CPU's own exp, log and half-precision conversions, against NumPy's."""
+
+import numba
+import numpy as np
+import pytest
+
+from rawmask._backends.cpu import storage
+from rawmask._backends.jit import conversions, elementary
+from tests.table import BFLOAT16
+
+
+def apply(function, values, dtype=None):
+    @numba.njit
+    def loop(values, out):
+        for i in range(values.size):
+            out[i] = function(values[i])
+
+    out = np.empty(values.size, dtype or values.dtype)
+    loop(values, out)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_exp_log_and_log1p(dtype):
+    info, special = np.finfo(dtype), [0, -0.0, np.nan, -np.inf]
+    sizes = np.exp(
+        np.linspace(np.log(float(info.smallest_subnormal)), np.log(float(info.max)) - 1, 10**5)
+    )
+    near_one = np.linspace(0, 3, 10**5)
+    for function, expected, values in (
+        (elementary.exp, np.exp, [-sizes, -300 * near_one, special]),
+        (elementary.log1p_of_fraction, np.log1p, [sizes[sizes < 1], near_one / 3, [np.nan]]),
+        (elementary.log, np.log, [sizes, near_one, [-1, np.inf], special]),
+        (elementary.log1p, np.log1p, [sizes, -sizes, near_one - 1, [np.inf], special]),
+    ):
+        values = np.concatenate(values).astype(dtype)
+        exact = expected(values.astype(np.longdouble))
+        np.testing.assert_allclose(
+            apply(function, values), exact, rtol=3 * info.eps, atol=info.tiny
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "widen", "narrow"),
+    [
+        (BFLOAT16, conversions.bfloat16_value, conversions.bfloat16_bits),
+        (np.float16, storage.portable_float16_value, storage.portable_float16_bits),
+        (np.float16, storage._float16_value, storage._float16_bits),
+    ],
+)
+@np.errstate(all="ignore")
+def test_half_precision(dtype, widen, narrow):
+    every = np.arange(2**16, dtype=np.uint16)
+    exact = every.view(dtype).astype(np.float32)
+    np.testing.assert_array_equal(apply(widen, every, np.float32), exact)
+
+    ties = (exact[:-1].astype(np.float64) / 2 + exact[1:] / 2).astype(np.float32)
+    odd_nans = np.uint32([0x7F800001, 0xFFFFFFFF]).view(np.float32)
+    values = np.concatenate(
+        [
+            exact,
+            ties,
+            np.nextafter(ties, 0),
+            np.nextafter(ties, np.inf),
+            odd_nans,
+            np.float32([65519.9, 65520, 3.4e38]),
+        ]
+    )
+    rounded = apply(narrow, values, np.uint16).view(dtype)
+    np.testing.assert_array_equal(
+        rounded.astype(np.float32), values.astype(dtype).astype(np.float32)
+    )

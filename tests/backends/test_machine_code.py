@@ -1,0 +1,185 @@
+"""What NVIDIA's assembler makes of the kernels."""
+
+import re
+
+import numpy as np
+import pytest
+
+from rawmask._arrays.device import Grid, Program, get_device
+from rawmask._arrays.dtypes import FLOAT32, FLOAT64, bfloat16
+from rawmask._backends import load_backend
+from rawmask._backends.gpu import cpp
+from rawmask._backends.gpu.plan import Kernel
+from rawmask._backends.gpu.tuning import SETTINGS
+from rawmask._backends.jit import formulas
+from rawmask._problem.record import CALL, OPERAND, PARTIAL, SUMMARY
+from tests import backends
+from tests.emulator import machine_code, toolchain
+
+pytestmark = pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
+BFLOAT16, FLOAT16 = bfloat16(), np.dtype(np.float16)
+
+
+def long_rows(formula, dtype, gradient=True, shifted=False):
+    settings = {name: SETTINGS["cross_entropy"][name.lower()] for name in ("HELD", "AHEAD")}
+    macros = ("THREADS", 1024), *settings.items(), ("SHIFTED", int(shifted))
+    return Kernel("cross_entropy", formula, dtype, gradient, macros)
+
+
+def images(formula, dtype, gradient=True, cached=True, pixels=4):
+    pixels = min(pixels, 2) if formula.weighs_classes or dtype == FLOAT64 else pixels
+    macros = {"THREADS": 128, "PIXELS": pixels, "BATCH": SETTINGS["columns"]["batch"]}
+    return Kernel("columns", formula, dtype, gradient, (*macros.items(), ("CACHED", int(cached))))
+
+
+def kernels_of(formula, dtype):
+    loops = ["rows"] if formula.has_labels or formula.is_soft else ["pointwise"]
+    loops += ["tiles"] * formula.has_labels
+    yield from (Kernel(loop, formula, dtype, x) for loop in loops for x in (False, True))
+    if "rows" in loops:
+        yield Kernel("split_rows", formula, dtype)
+    if formula.has_labels:
+        for gradient, is_special in ((False, False), (True, False), (True, True)):
+            yield images(formula, dtype, gradient, cached=is_special)
+            if dtype != FLOAT64:
+                yield long_rows(formula, dtype, gradient, shifted=is_special)
+
+
+LOOPS = [
+    Kernel("count"),
+    long_rows(formulas.CROSS_ENTROPY, BFLOAT16),
+    images(formulas.CROSS_ENTROPY, BFLOAT16),
+    Kernel("tiles", formulas.CROSS_ENTROPY, BFLOAT16, True),
+    Kernel("rows", formulas.CROSS_ENTROPY, BFLOAT16, True),
+    Kernel("split_rows", formulas.CROSS_ENTROPY, BFLOAT16),
+    Kernel("pointwise", formulas.SQUARED_ERROR, BFLOAT16, True),
+]
+DEMANDING = [
+    long_rows(formulas.SMOOTHED_CROSS_ENTROPY, BFLOAT16),
+    long_rows(formulas.CROSS_ENTROPY, FLOAT32, shifted=True),
+    images(formulas.CROSS_ENTROPY, FLOAT32),
+    Kernel("rows", formulas.CROSS_ENTROPY, BFLOAT16),
+    Kernel("rows", formulas.CROSS_ENTROPY, FLOAT32, True),
+    Kernel("rows", formulas.CROSS_ENTROPY, FLOAT64, True),
+    Kernel("rows", formulas.KL_DIVERGENCE, FLOAT16, True),
+    Kernel("pointwise", formulas.LOGISTIC, FLOAT16, True),
+]
+EVERY_KERNEL = LOOPS[:1] + [
+    kernel
+    for formula in vars(formulas).values()
+    if isinstance(formula, formulas.Formula)
+    for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+    for kernel in kernels_of(formula, dtype)
+]
+
+
+def each_kernel(usual):
+    def case(name, kernel):
+        formula = kernel.formula and kernel.formula.cpp_name
+        parts = name, kernel.loop, formula, kernel.dtype, kernel.gradient, *kernel.settings[-1:]
+        marks = [] if kernel in usual else [pytest.mark.exhaustive]
+        return pytest.param(name, kernel, id="-".join(map(str, parts)), marks=marks)
+
+    cases = [case("cupy", x) for x in EVERY_KERNEL]
+    tuned = ("cross_entropy", "columns", "tiles")
+    cases += [case("numba-cuda", x) for x in EVERY_KERNEL if x.loop not in tuned]
+    return pytest.mark.parametrize(("name", "kernel"), cases)
+
+
+@each_kernel(LOOPS)
+@pytest.mark.parametrize(
+    "architecture",
+    [75, 90, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (80, 100, 120))],
+)
+def test_assembles(name, kernel, architecture):
+    cubin = toolchain.assemble(load_backend(name).compiler(kernel, architecture), architecture)
+    assert f"sm_{architecture}" in toolchain.run_tool("cuobjdump", "--list-elf", cubin)
+
+
+@each_kernel(LOOPS + DEMANDING)
+def test_resources(name, kernel):
+    code = machine_code.inspect(load_backend(name).compiler(kernel, 90))
+    assert code.local_bytes == 0
+    assert not [x for x in code.opcodes if re.match(r"(ATOM|RED).*\.(F16|BF16|F32|F64)", x)]
+    # A float atomic may also be a loop of these. The ticket takes three, and is in no loop.
+    assert sum(".CAS" in x for x in code.opcodes) == 3
+    if kernel.dtype == FLOAT64:
+        return  # each of its values takes two registers
+    assert code.registers <= 64
+    if kernel.formula is None:
+        return
+    # The loops over elements. Without a gradient, adding up the blocks' sums takes vectors too.
+    inner = code.tightest_loops(r"LD.*\.128" if kernel.loop == "pointwise" else "MUFU.EX2")
+    inner = [loop for loop in inner if loop.count("LD") and not loop.count("SHFL")]
+    assert inner
+    assert not any(loop.count(r"D(ADD|MUL|FMA|SETP)|MUFU.*64") for loop in inner)
+    # Only the loops for single elements may convert, for an operand that is stored as float64.
+    assert not any(loop.count(r"LD.*\.128") and loop.count("F2F.*F64") for loop in inner)
+
+
+def streaming_loops(kernel):
+    """The loops that take exponentials of vectors: from shared memory, and from global memory."""
+    code = machine_code.inspect(cpp.build(kernel, 90))
+    assert not [x for x in code.opcodes if re.match(r"(LD|ST)\.", x)]  # no generic access
+    loops = [x for x in code.tightest_loops("MUFU.EX2") if not x.count("SHFL")]
+    return [[x for x in loops if x.count(load)] for load in (r"LDS.*\.128", r"LDG\..*\.128")]
+
+
+@pytest.mark.parametrize(
+    ("formula", "gradient", "budget"),
+    [
+        (formulas.CROSS_ENTROPY, False, 10),
+        (formulas.CROSS_ENTROPY, True, 20),
+        (formulas.SMOOTHED_CROSS_ENTROPY, True, 24),
+    ],
+)
+def test_instructions_for_each_bfloat16_logit(formula, gradient, budget):
+    cached, held = streaming_loops(long_rows(formula, BFLOAT16, gradient))
+    assert (len(cached), len(held)) == ((2, 2) if gradient else (0, 1))
+    for passes in (cached, held):
+        assert sum(len(x.opcodes) / (8 * x.count(r"LD[SG]\..*128")) for x in passes) <= budget
+
+
+def loads_in_flight(loop):
+    """The most global loads that the loop issues with no exponential between them."""
+    runs = " ".join(loop.opcodes).split("MUFU.EX2")
+    return max(len(re.findall(r"\bLDG\.", run)) for run in runs)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
+def test_a_long_row_has_four_vectors_in_flight(dtype):
+    (scan, _), held = streaming_loops(long_rows(formulas.CROSS_ENTROPY, dtype))
+    assert scan.count("LDGSTS") and SETTINGS["cross_entropy"]["ahead"] >= 4  # cp.async
+    assert min(map(loads_in_flight, held)) >= 4
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        images(formulas.CROSS_ENTROPY, FLOAT32, cached=False),
+        images(formulas.CROSS_ENTROPY, BFLOAT16, cached=False, pixels=1),
+        Kernel("rows", formulas.CROSS_ENTROPY, FLOAT32, True),  # beyond 1,024 classes
+    ],
+    ids=["vectors", "single pixels", "general"],
+)
+def test_an_image_has_four_loads_in_flight(kernel):
+    loops = machine_code.inspect(cpp.build(kernel, 90)).tightest_loops("MUFU.EX2")
+    passes = [x for x in loops if x.count("LDG") and x.count("MUFU.EX2") >= 4]
+    # The general kernel's last loop is for a contiguous row, not an image.
+    passes = [x for x in passes if not (x.count(r"LDS.*128") and x.count("STG.*128"))]
+    assert len(passes) >= 2 and min(map(loads_in_flight, passes)) >= 4
+
+
+def test_the_cpp_records_match_pythons():
+    records = {"Call": CALL, "Operand": OPERAND, "Summary": SUMMARY, "Partial": PARTIAL}
+    fields = [(struct, field) for struct, dtype in records.items() for field in dtype.names]
+    stores = (f"out[{i}] = (u64)&(({s}*)0)->{field};" for i, (s, field) in enumerate(fields))
+    code = (
+        cpp.with_headers("problem/records.cuh", set())
+        + f'\nextern "C" __global__ void offsets(u64* out) {{ {" ".join(stores)} }}'
+    )
+    with backends.opened("cupy@emulator") as backend:
+        gpu = backend.emulator
+        out = gpu.xp.empty(len(fields), "u8")
+        get_device().launch(Program("offsets", "cuda", code), Grid(1, 1), (out,))
+        assert gpu.numpy(out).tolist() == [records[s].fields[field][1] for s, field in fields]
