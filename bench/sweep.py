@@ -7,13 +7,13 @@ from bench.contenders import Contender
 from bench.graphs import Run
 from rawmask._backends import gpu
 from rawmask._backends.gpu import tuning
-from rawmask._backends.gpu.plan import Plan, plan_for
+from rawmask._backends.gpu.plan import GpuPlan, plan_for
 
 
 def _kernel_of(run: Run) -> str:
-    plans: list[Plan] = []
+    plans: list[GpuPlan] = []
 
-    def note(*arguments: object) -> Plan:
+    def note(*arguments: object) -> GpuPlan:
         plans.append(plan_for(*arguments))
         return plans[-1]
 

@@ -20,11 +20,11 @@ DEVICE void fetch_into_cache(const Call& call, const char* logits) {
   await_copies<0>();
 }
 
-// The loads of a batch are issued together. What is not read is -inf.
+// The loads of a batch are issued together. What is not read is 0.
 DEVICE void fetch_batch(const Call& call, const char* logits, int first, int end, Pixels* batch) {
 #pragma unroll
   for (int k = 0, j = first; k < BATCH; k++, j++)
-    batch[k] = j >= end ? Pixels::filled(-infinity())
+    batch[k] = j >= end ? Pixels{}
                : CACHED ? slot(j)
                         : vector_at<PIXELS>(logits + j * call.input.step);
 }
@@ -38,7 +38,10 @@ DEVICE void scan(const Call& call, const char* logits, const int* labels, Statis
     fetch_batch(call, logits, first, classes, batch);
 #pragma unroll
     for (int k = 0; k < BATCH; k++) {
-      batch[k].unpack(x[k]);
+      const Logits<PIXELS> logits(call, batch[k]);
+#pragma unroll
+      for (int i = 0; i < PIXELS; i++)
+        x[k][i] = first + k < classes ? logits.values[i] : -infinity();
       weights[k] = weight_of_class(call, min(first + k, classes - 1));
     }
 #pragma unroll
@@ -50,7 +53,7 @@ DEVICE void scan(const Call& call, const char* logits, const int* labels, Statis
       Statistics own = {found[i].maximum};
 #pragma unroll
       for (int k = 0; k < BATCH; k++)
-        if (!Formula::WEIGHS_CLASSES || first + k < classes)
+        if (!WEIGHS_CLASSES || first + k < classes)
           own.add_below(x[k][i], weights[k], first + k == labels[i]);
       found[i].add_sums(own, Add{});
     }
@@ -70,11 +73,11 @@ DEVICE void write_gradient(const Call& call, i64 position, bool any_kept, const 
     for (int k = 0, j = first; k < BATCH; k++, j++) {
       if (j >= classes) continue;
       Real x[PIXELS];
-      batch[k].unpack(x);
+      const Logits<PIXELS> logits(call, batch[k]);
       const Real weight = weight_of_class(call, j);
 #pragma unroll
       for (int i = 0; i < PIXELS; i++)
-        x[i] = labels[i] == MASKED ? 0 : slopes[i].at(x[i], weight, j == labels[i]);
+        x[i] = labels[i] == MASKED ? 0 : slopes[i].at(logits, i, weight, j == labels[i]);
       store_vector<PIXELS>(gradient + j * call.gradient.step, x);
     }
   }
@@ -109,5 +112,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     }
     if (GRADIENT) write_gradient(call, position, any_kept, labels, slopes);
   }
-  if (!call.replay) finish(call, sums);
+  if (!call.is_backward) finish(call, sums);
 }

@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) count(const __grid_con
     const Partial piece =
         count_range(call, start + offset, start + min(offset + piece_length, length), lane);
     own.count += piece.count, own.invalid += piece.invalid;
-    const double weight = team_reduce(piece.weight, WARP);
+    const double weight = group_reduce(piece.weight, WARP);
     if (lane != 0) continue;
     if (splits_sequences)
       piece_weights[item] = weight;

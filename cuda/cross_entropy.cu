@@ -23,13 +23,14 @@
 
 // A thread's share of one row.
 struct RowShare {
+  const Call& call;
   Partition parts;         // the row's aligned vectors, and the few single elements beside them
   const Vector<>* source;  // this thread's first vector
   int rounds, cached;
   Vector<> held[HELD] = {};
 
   DEVICE RowShare(const Call& call, const char* logits, int label)
-      : parts(logits, true, 0, call.classes, label) {
+      : call(call), parts(logits, true, 0, call.classes, label) {
     source = reinterpret_cast<const Vector<>*>(logits + parts.head * SIZE) + threadIdx.x;
     rounds = (parts.vectors + THREADS - 1) / THREADS;
     cached = GRADIENT ? max(0, min(rounds - HELD, int(call.cache_bytes) / 16)) : 0;
@@ -60,7 +61,7 @@ struct RowShare {
     for (int round = 0; round < cached; round++) {
       fetch_into_cache(round + AHEAD);
       await_copies<AHEAD>();
-      if (has(round)) found.add(Vector<>(slot(round)));
+      if (has(round)) found.add({call, Vector<>(slot(round))});
     }
     // The batches end with the row, so that the last one, which stays, is a full one.
     int first = rounds - (rounds - cached - 1) / HELD * HELD - HELD;
@@ -69,7 +70,7 @@ struct RowShare {
       fetch_into_registers(first);
 #pragma unroll
       for (int k = 0; k < HELD; k++)
-        if (first + k >= cached && has(first + k)) found.add(held[k]);
+        if (first + k >= cached && has(first + k)) found.add({call, held[k]});
     } while ((first += HELD) < rounds);
   }
 
@@ -90,17 +91,17 @@ struct RowShare {
       if (!was_scanned || first < rounds - HELD) fetch_into_registers(first);
 #pragma unroll
       for (int k = 0; k < HELD; k++)
-        if (first + k >= cached) write(gradient, first + k, slope.at(held[k]));
+        if (first + k >= cached) write(gradient, first + k, slope.at({call, held[k]}));
     }
 #pragma unroll 2
     for (int round = 0; round < cached; round++)
-      write(gradient, round, slope.at(has(round) ? Vector<>(slot(round)) : Vector<>{}));
+      write(gradient, round, slope.at({call, has(round) ? Vector<>(slot(round)) : Vector<>{}}));
   }
 };
 
 struct Single {
   int index;
-  Real logit;
+  Element stored;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
@@ -130,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     Single& single = singles[threadIdx.x % WARP];
     if (has_single) {
       single.index = share.parts.single(threadIdx.x);
-      single.logit = load(logits + i64(single.index) * SIZE);
+      single.stored = reinterpret_cast<const Element*>(logits)[single.index];
     }
 
     Slope slope;
@@ -139,8 +140,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     } else {
       Statistics found;
       share.scan(found);
-      if (has_single) found.add(single.logit, 1, single.index == label);
-      found.merge_team(THREADS);  // now every thread has the statistics of the whole row
+      if (has_single) found.add(logit_of(call, single.stored), 1, single.index == label);
+      found.merge_group(THREADS);  // now every thread has the statistics of the whole row
       slope = conclude_row(call, row, label, found, threadIdx.x == 0, sums);
     }
     if (!GRADIENT) continue;
@@ -148,8 +149,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     slope = slope * row_gain(call, row, scale);
     char* const gradient = locate(call.gradient, row);
     if (has_single)
-      store(gradient + i64(single.index) * SIZE, slope.at(single.logit, 1, single.index == label));
+      store(gradient + i64(single.index) * SIZE,
+            slope.at(logit_of(call, single.stored), 1, single.index == label));
     share.write_gradient(gradient, slope, !has_saved_slopes(call));
   }
-  if (!call.replay) finish(call, threadIdx.x == 0 ? sums : Sums{});
+  if (!call.is_backward) finish(call, threadIdx.x == 0 ? sums : Sums{});
 }

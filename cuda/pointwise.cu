@@ -7,7 +7,7 @@
 constexpr int TERMS_PER_SUM = 8;
 
 DEVICE bool is_outside_domain(Real x, Real y) {
-  return (Formula::UNIT_INPUT && (x < 0 || x > 1)) || (Formula::UNIT_TARGET && (y < 0 || y > 1));
+  return (UNIT_INPUT && (x < 0 || x > 1)) || (UNIT_TARGET && (y < 0 || y > 1));
 }
 
 // A byte for each of WIDTH positions, which is not 0 where the mask keeps.
@@ -22,13 +22,12 @@ DEVICE u64 mask_bytes(const Operand& mask, i64 position) {
 
 struct PointwiseLoop {
   const Call& call;
-  const Parameters parameters = parameters_of(call);
   const Real scale = GRADIENT ? gradient_scale(call) : 0;
   Sums sums = {};
   int counted = 0;  // positions that are kept, and not for bad data in their mask or weight
 
   DEVICE Point evaluate(Real x, Real y, Real first) {
-    if (!is_outside_domain(x, y)) return Formula::at(x, y, {first, parameters.second});
+    if (!is_outside_domain(x, y)) return formula_of(call, first).at(x, y);
     sums.invalid++;
     return {not_a_number(), not_a_number()};
   }
@@ -46,7 +45,7 @@ struct PointwiseLoop {
 #pragma unroll
       for (int i = 0; i < WIDTH; i++) {
         if (!u8(kept >> 8 * i)) continue;
-        const Point point = evaluate(x[i], y[i], parameters.first);
+        const Point point = evaluate(x[i], y[i], parameter_of(call, 0));
         counted++;
         sum += losses[i] = point.loss, slopes[i] = point.slope * gain;
       }
@@ -85,7 +84,7 @@ struct PointwiseLoop {
     if (selection.state == KEPT) {
       const Real x = load(locate(call.input, position));
       const Real y = as_real(call.target, selection.target);
-      const Point point = evaluate(x, y, real_or(call.pos_weight, position, parameters.first));
+      const Point point = evaluate(x, y, real_or(call.parameter, position, parameter_of(call, 0)));
       Real weight = sequence_scale(call, position);
       if (call.sample_weight.address) {
         weight *= as_real(call.sample_weight, selection.weight);
@@ -123,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
   const Real gain = GRADIENT && vectors ? loop.scale * real_or(call.upstream, 0, Real(1)) : 0;
   double total = grid_sum(0, vectors, [&](i64 i) { return loop.vector(i * WIDTH, gain); });
   total += grid_sum(vectors * WIDTH, call.positions, [&](i64 i) { return loop.element(i); });
-  if (call.replay) return;
+  if (call.is_backward) return;
   const double weight = call.sample_weight.address ? loop.sums.weight : loop.counted;
   finish(call, {total, weight, loop.sums.count + loop.counted, loop.sums.invalid});
 }

@@ -1,20 +1,20 @@
-// The general softmax kernel, for every layout and formula: a team of threads takes one row at a
-// time. A team is one thread, a few lanes or a whole block, as the row's length suits.
+// The general softmax kernel, for every layout and formula: a group of threads takes one row at a
+// time. A group is one thread, a few lanes or a whole block, as the row's length suits.
 #include "backends/row_passes.cuh"
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_constant__ Call call) {
-  const int team = call.team, bits = __popc(team - 1);
-  const int teams = blockDim.x >> bits, team_index = threadIdx.x >> bits;
+  const int group = call.group, bits = __popc(group - 1);
+  const int groups = blockDim.x >> bits, group_index = threadIdx.x >> bits;
   const i64 items = call.positions * call.pieces;
   Sums sums = {};
 
-  // The teams of a warp shuffle together, so one without work goes along with an empty range.
-  for (i64 first = i64(blockIdx.x) * teams; first < items; first += i64(gridDim.x) * teams) {
-    const bool has_row = first + team_index < items;
-    const auto [row, begin, end] = Piece(call, has_row ? first + team_index : 0);
+  // The groups of a warp shuffle together, so one without work goes along with an empty range.
+  for (i64 first = i64(blockIdx.x) * groups; first < items; first += i64(gridDim.x) * groups) {
+    const bool has_row = first + group_index < items;
+    const auto [row, begin, end] = Piece(call, has_row ? first + group_index : 0);
     const int label = has_row ? label_of(call, row) : MASKED;
     RowView view(call, row, label, begin, label >= 0 ? end : begin);
-    if (GRADIENT) view.use_cache(team_index * int(call.cache_bytes), call.cache_bytes);
+    if (GRADIENT) view.use_cache(group_index * int(call.cache_bytes), call.cache_bytes);
 
     const bool owner = has_row && view.lane == 0;
     const Slope slope = has_saved_slopes(call)
@@ -22,17 +22,17 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_cons
                             : conclude_row(call, row, label, view.scan(), owner, sums);
     if (!GRADIENT) continue;
 
-    team_barrier(team);  // the cache is complete, and the gradient may overwrite the logits
+    group_barrier(group);  // the cache is complete, and the gradient may overwrite the logits
     char* gradient = locate(call.gradient, row);
     view.end = end;
     if (label >= 0)
       view.write_gradient(gradient, slope * row_gain(call, row, gradient_scale(call)));
     else if (has_row)
-      fill_row(gradient, call.gradient.step, begin, end, view.lane, team,
+      fill_row(gradient, call.gradient.step, begin, end, view.lane, group,
                label == MASKED ? 0 : not_a_number());
-    team_barrier(team);  // the cache is free
+    group_barrier(group);  // the cache is free
   }
-  if (call.replay) return;
+  if (call.is_backward) return;
   // Counting comes last, because the passes above have no registers to spare for it.
   for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < call.positions;
        row += i64(gridDim.x) * blockDim.x)

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
 #pragma unroll 1
     for (int i = lane; label >= 0 && i < call.pieces; i += WARP)
       found.merge(pieces[row * call.pieces + i]);
-    found.merge_team(WARP);
+    found.merge_group(WARP);
     if (lane == 0) sums.count_position(call, row, label);
     conclude_row(call, row, label, found, lane == 0, sums);
   }

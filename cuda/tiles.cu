@@ -1,6 +1,6 @@
 // The softmax kernel for short rows that lie side by side, with labels. A row of ten classes is no
 // whole number of vectors, but a tile of many rows is. So a block moves its tile through shared
-// memory in vectors, and there a team of one or a few threads takes each row.
+// memory in vectors, and there a group of one or a few threads takes each row.
 #include "arrays/transfers.cuh"
 #include "backends/softmax.cuh"
 
@@ -38,10 +38,11 @@ struct Tile {
 };
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_constant__ Call call) {
-  const int classes = call.classes, team = call.team, rows = blockDim.x / team;
-  const int lane = threadIdx.x % team, own = threadIdx.x / team;
+  const int classes = call.classes, group = call.group, rows = blockDim.x / group;
+  const int lane = threadIdx.x % group, own = threadIdx.x / group;
   // Each row starts at another class, so that a warp's lanes meet different banks of shared memory.
-  const int bank = max(team, 4 / SIZE), start = own * ((bank - classes) & (2 * bank - 1)) % classes;
+  const int bank = max(group, 4 / SIZE),
+            start = own * ((bank - classes) & (2 * bank - 1)) % classes;
   const auto class_at = [=](int i) { return i + start - (i + start < classes ? 0 : classes); };
   const Real scale = GRADIENT ? gradient_scale(call) : 0;
   Sums sums = {};
@@ -63,27 +64,27 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_con
     } else {
       Statistics found;
       Real largest = found.maximum;
-      for (int i = lane; label >= 0 && i < classes; i += team)
-        largest = fmax(largest, Storage::widen(logits[class_at(i)]));
-      found.maximum = team_reduce(largest, team, Maximum{});
-      for (int i = lane; label >= 0 && i < classes; i += team) {
+      for (int i = lane; label >= 0 && i < classes; i += group)
+        largest = fmax(largest, logit_of(call, logits[class_at(i)]).values[0]);
+      found.maximum = group_reduce(largest, group, Maximum{});
+      for (int i = lane; label >= 0 && i < classes; i += group) {
         const int j = class_at(i);
-        found.add_below(Storage::widen(logits[j]), weight_of_class(call, j), j == label);
+        found.add_below(logit_of(call, logits[j]).values[0], weight_of_class(call, j), j == label);
       }
-      found.sum_over_team(team);
+      found.sum_over_group(group);
       slope = conclude_row(call, row, label, found, has_row && lane == 0, sums);
     }
     if (!GRADIENT) continue;
 
     if (label >= 0) slope = slope * row_gain(call, row, scale);
-    for (int i = lane; has_row && i < classes; i += team) {
+    for (int i = lane; has_row && i < classes; i += group) {
       const int j = class_at(i);
       Real x = label == MASKED ? 0 : not_a_number();
-      if (label >= 0) x = slope.at(Storage::widen(logits[j]), weight_of_class(call, j), j == label);
+      if (label >= 0) x = slope.at(logit_of(call, logits[j]), weight_of_class(call, j), j == label);
       logits[j] = Storage::narrow(x);
     }
     __syncthreads();
     tile.write(reinterpret_cast<Element*>(call.gradient.address) + first * classes);
   }
-  if (!call.replay) finish(call, sums);
+  if (!call.is_backward) finish(call, sums);
 }

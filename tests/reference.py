@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
+from tests.table import LABELLED, SOFT, TEXTBOOK
+
 
 def log_softmax(x):
     shifted = x - x.max(axis=1, keepdims=True)
@@ -57,52 +59,6 @@ def kl_divergence(x, t):
     return loss + np.where(t == 0, 0, t * np.log(t)).sum(axis=1), *terms
 
 
-def mse_loss(x, y):
-    return (x - y) ** 2, 2 * (x - y)
-
-
-def l1_loss(x, y):
-    return abs(x - y), np.sign(x - y)
-
-
-def huber_loss(x, y, delta=1.0):
-    near = abs(x - y) <= delta
-    loss = np.where(near, (x - y) ** 2 / 2, delta * (abs(x - y) - delta / 2))
-    return loss, np.where(near, x - y, delta * np.sign(x - y))
-
-
-def binary_cross_entropy(x, y):
-    loss = -y * np.maximum(np.log(x), -100) - (1 - y) * np.maximum(np.log1p(-x), -100)
-    return loss, (x - y) / np.maximum(x * (1 - x), 1e-12)
-
-
-def _sigmoid(x):
-    return np.exp(-np.logaddexp(0, -x))
-
-
-def binary_cross_entropy_with_logits(x, y, pos_weight=1.0):
-    loss = pos_weight * y * np.logaddexp(0, -x) + (1 - y) * np.logaddexp(0, x)
-    return loss, (1 - y) * _sigmoid(x), -pos_weight * y * _sigmoid(-x)
-
-
-def sigmoid_focal_loss(x, y, alpha=0.25, gamma=2.0):
-    entropy, *d_entropy = binary_cross_entropy_with_logits(x, y)
-    miss = y * _sigmoid(-x) + (1 - y) * _sigmoid(x)
-    d_miss = (1 - 2 * y) * _sigmoid(x) * _sigmoid(-x)
-    balance = 1 if alpha is None else alpha * y + (1 - alpha) * (1 - y)
-    d_factor = np.where(miss > 0, gamma * miss ** (gamma - 1) * d_miss, 0)
-    factor = balance * miss**gamma
-    return factor * entropy, *(factor * term for term in d_entropy), balance * d_factor * entropy
-
-
-def masked_mean(x, y):
-    return x, np.ones_like(x)
-
-
-LABELLED = ("cross_entropy", "focal_loss")
-SOFT = ("soft_cross_entropy", "kl_divergence")
-
-
 def _is_sentinel(target, sentinels):
     found = np.zeros(target.shape, bool)
     for sentinel in [] if sentinels is None else np.array(sentinels, object).ravel():
@@ -146,7 +102,7 @@ def compute(name, input, target=None, *, upstream=1.0, **options):
         options["pos_weight"] = np.broadcast_to(options["pos_weight"], positions)[kept].astype(
             np.float64
         )
-    losses, *terms = globals()[name](x[kept], y, **options)
+    losses, *terms = (TEXTBOOK.get(name) or globals()[name])(x[kept], y, **options)
 
     weight = divisors.sum()
     if reduction == "sequence_mean":

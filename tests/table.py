@@ -6,15 +6,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.reference import LABELLED, SOFT
-
 BFLOAT16 = ml_dtypes.bfloat16
 DTYPES = (np.float32, BFLOAT16, np.float16, np.float64)
+LABELLED = ("cross_entropy", "focal_loss")
+SOFT = ("soft_cross_entropy", "kl_divergence")
 
 
 class Row(NamedTuple):
     name: str
     options: dict
+    textbook: object = None  # of a pointwise loss: its values, then the terms of its gradient
 
     def __str__(self):
         return "-".join([self.name, *self.options])
@@ -45,7 +46,38 @@ class Row(NamedTuple):
         return (x, np.asarray(target)), {**self.options, "axis": axis}
 
 
-CROSS_ENTROPY, MSE = Row("cross_entropy", {}), Row("mse_loss", {})
+def huber_loss(x, y, delta=1.0):
+    near = abs(x - y) <= delta
+    loss = np.where(near, (x - y) ** 2 / 2, delta * (abs(x - y) - delta / 2))
+    return loss, np.where(near, x - y, delta * np.sign(x - y))
+
+
+def binary_cross_entropy(x, y):
+    loss = -y * np.maximum(np.log(x), -100) - (1 - y) * np.maximum(np.log1p(-x), -100)
+    return loss, (x - y) / np.maximum(x * (1 - x), 1e-12)
+
+
+def _sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def binary_cross_entropy_with_logits(x, y, pos_weight=1.0):
+    loss = pos_weight * y * np.logaddexp(0, -x) + (1 - y) * np.logaddexp(0, x)
+    return loss, (1 - y) * _sigmoid(x), -pos_weight * y * _sigmoid(-x)
+
+
+def sigmoid_focal_loss(x, y, alpha=0.25, gamma=2.0):
+    entropy, *d_entropy = binary_cross_entropy_with_logits(x, y)
+    miss = y * _sigmoid(-x) + (1 - y) * _sigmoid(x)
+    d_miss = (1 - 2 * y) * _sigmoid(x) * _sigmoid(-x)
+    balance = 1 if alpha is None else alpha * y + (1 - alpha) * (1 - y)
+    d_factor = np.where(miss > 0, gamma * miss ** (gamma - 1) * d_miss, 0)
+    factor = balance * miss**gamma
+    return factor * entropy, *(factor * term for term in d_entropy), balance * d_factor * entropy
+
+
+CROSS_ENTROPY = Row("cross_entropy", {})
+MSE = Row("mse_loss", {}, lambda x, y: ((x - y) ** 2, 2 * (x - y)))
 SMOOTHED = Row("cross_entropy", {"label_smoothing": 0.1, "z_loss": 0.01})
 KL = Row("kl_divergence", {})
 LOSSES = [
@@ -55,13 +87,14 @@ LOSSES = [
     KL,
     Row("focal_loss", {"gamma": 1.5}),
     Row("soft_cross_entropy", {}),
-    Row("l1_loss", {}),
-    Row("huber_loss", {"delta": 0.7}),
-    Row("binary_cross_entropy", {}),
-    Row("binary_cross_entropy_with_logits", {"pos_weight": 2.5}),
-    Row("sigmoid_focal_loss", {"alpha": 0.3, "gamma": 1.5}),
-    Row("masked_mean", {}),
+    Row("l1_loss", {}, lambda x, y: (abs(x - y), np.sign(x - y))),
+    Row("huber_loss", {"delta": 0.7}, huber_loss),
+    Row("binary_cross_entropy", {}, binary_cross_entropy),
+    Row("binary_cross_entropy_with_logits", {"pos_weight": 2.5}, binary_cross_entropy_with_logits),
+    Row("sigmoid_focal_loss", {"alpha": 0.3, "gamma": 1.5}, sigmoid_focal_loss),
+    Row("masked_mean", {}, lambda x, y: (x, np.ones_like(x))),
 ]
+TEXTBOOK = {row.name: row.textbook for row in LOSSES}
 CLASS_LOSSES = [row for row in LOSSES if row.has_classes]
 POINTWISE_LOSSES = [row for row in LOSSES if not row.has_classes]
 

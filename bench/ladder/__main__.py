@@ -9,12 +9,12 @@ import numpy as np
 import rawmask as rm
 from bench.measure import GpuClock
 from bench.report import markdown
-from rawmask._arrays.device import Array, Grid, Program, get_device
+from rawmask._arrays.device import Array, Program, get_device
 from rawmask._arrays.dtypes import FLOAT32
 from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel
 from rawmask._backends.gpu.tuning import SETTINGS
-from rawmask._backends.jit.formulas import CROSS_ENTROPY
+from rawmask._problem.catalogue import CATALOGUE
 from tests.emulator import emulated_gpu, machine_code
 
 SHIPPED = "cross_entropy"
@@ -32,7 +32,7 @@ def program(rung: str) -> Program:
     if rung == SHIPPED:
         settings = [(x.upper(), SETTINGS[rung][x]) for x in ("held", "ahead")]
         macros = ("THREADS", 32), *settings, ("SHIFTED", 0)
-        return cpp.build(Kernel(rung, CROSS_ENTROPY, FLOAT32, True, macros), 90)
+        return cpp.build(Kernel(rung, CATALOGUE["cross_entropy"], FLOAT32, True, macros), 90)
     return Program(rung, "cuda", cpp.with_headers(f"{rung}.cu", set(), Path(__file__).parent))
 
 
@@ -51,7 +51,7 @@ def run(rung: str, code: Program, logits: Array, labels: Array) -> tuple[Array, 
     device, (rows, classes) = get_device(), logits.shape
     outputs = device.xp.empty(rows, np.float32), device.xp.empty(logits.shape, np.float32)
     arguments = [logits, labels, *outputs, np.int32(rows), np.int32(classes), np.float32(1)]
-    grid = Grid(rows * RUNGS[rung][0] // THREADS, THREADS)
+    grid = rows * RUNGS[rung][0] // THREADS, THREADS, 0
     device.launch(code, grid, tuple(arguments))
     return outputs
 

@@ -1,16 +1,8 @@
-// The losses' mathematics. rawmask/_backends/jit/formulas.py has the same in Python, with the
-// derivations. A formula is scalar code that never sees a mask, a reduction or a storage type.
+// The losses' mathematics. formulas.py has the same in Python, with the derivations.
+// A formula is scalar code that never sees a mask, a reduction or a storage type. Its members are
+// its parameters, in the catalogue's order.
 #pragma once
 #include "arrays/numbers.cuh"
-
-struct Parameters {
-  Real first, second;
-};
-
-DEVICE Parameters parameters_of(const Call& call) {
-  if (sizeof(Real) == 4) return {call.parameters32[0], call.parameters32[1]};
-  return {Real(call.parameters[0]), Real(call.parameters[1])};
-}
 
 // factor * x, where a factor of 0 also cancels an infinite x. A NaN still shows.
 DEVICE Real times(Real factor, Real x) { return factor * ((factor == 0) & isinf(x) ? 0 : x); }
@@ -24,51 +16,45 @@ struct Point {
   Real loss, slope;
 };
 
-struct Pointwise {
-  static constexpr bool HAS_TARGET = true;
-  static constexpr bool UNIT_INPUT = false, UNIT_TARGET = false;  // outside [0, 1] is bad data
+struct Identity {
+  DEVICE Point at(Real x, Real) const { return {x, 1}; }
 };
 
-struct Identity : Pointwise {
-  static constexpr bool HAS_TARGET = false;
-  static DEVICE Point at(Real x, Real, Parameters) { return {x, 1}; }
-};
-
-struct SquaredError : Pointwise {
-  static DEVICE Point at(Real x, Real y, Parameters) {
+struct SquaredError {
+  DEVICE Point at(Real x, Real y) const {
     const Real error = x - y;
     return {error * error, 2 * error};
   }
 };
 
-struct AbsoluteError : Pointwise {
-  static DEVICE Point at(Real x, Real y, Parameters) {
+struct AbsoluteError {
+  DEVICE Point at(Real x, Real y) const {
     const Real error = x - y;
     return {fabs(error), error > 0 ? 1 : error < 0 ? -1 : error};
   }
 };
 
-struct Huber : Pointwise {
-  static DEVICE Point at(Real x, Real y, Parameters parameters) {
-    const Real delta = parameters.first, error = x - y;
+struct Huber {
+  Real delta;
+  DEVICE Point at(Real x, Real y) const {
+    const Real error = x - y;
     const Real slope = error > delta ? delta : error < -delta ? -delta : error;
     return {slope * (error - Real(0.5) * slope), slope};
   }
 };
 
-struct BinaryCrossEntropy : Pointwise {
-  static constexpr bool UNIT_INPUT = true, UNIT_TARGET = true;
-  static DEVICE Point at(Real x, Real y, Parameters) {
+struct BinaryCrossEntropy {
+  DEVICE Point at(Real x, Real y) const {
     const auto at_least = [](Real value, Real floor) { return value < floor ? floor : value; };
     const Real log_yes = at_least(log(x), -100), log_no = at_least(log1p(-x), -100);
     return {0 - y * log_yes - (1 - y) * log_no, (x - y) / at_least(x * (1 - x), 1e-12)};
   }
 };
 
-struct Logistic : Pointwise {
-  static constexpr bool UNIT_TARGET = true;
-  static DEVICE Point at(Real x, Real y, Parameters parameters) {
-    const Real positive = parameters.first * y, negative = 1 - y;
+struct Logistic {
+  Real pos_weight;
+  DEVICE Point at(Real x, Real y) const {
+    const Real positive = pos_weight * y, negative = 1 - y;
     // The weights of the answer that x leans to, and of the other, which costs |x| more.
     const Real favoured = x < 0 ? negative : positive, other = x < 0 ? positive : negative;
     const Real odds = fast_exp(-fabs(x));
@@ -88,10 +74,9 @@ struct Sigmoids {
   }
 };
 
-struct SigmoidFocal : Pointwise {
-  static constexpr bool UNIT_TARGET = true;
-  static DEVICE Point at(Real x, Real y, Parameters parameters) {
-    const auto [alpha, gamma] = parameters;  // a negative alpha means none
+struct SigmoidFocal {
+  Real alpha, gamma;  // a negative alpha means none
+  DEVICE Point at(Real x, Real y) const {
     const Sigmoids s(x);
     const Real entropy = times(y, s.cost_of_yes) + times(1 - y, s.cost_of_no);
     const Real miss = y * s.no + (1 - y) * s.yes;
@@ -113,37 +98,28 @@ struct RowResult {
   Real loss, a, b, label_gradient;
 };
 
-struct Softmax {
-  static constexpr bool IS_SOFT = false, WEIGHS_CLASSES = false;
-  static DEVICE Real offset(Real) { return -0.0; }
-};
-
-struct CrossEntropy : Softmax {
-  static DEVICE RowResult at(const Row& row, Parameters parameters) {
-    const Real weight = row.label_weight, pull = parameters.second * row.log_sum_exp;
+struct CrossEntropy {
+  Real label_smoothing, z_loss;
+  DEVICE RowResult at(const Row& row) const {
+    const Real weight = row.label_weight, pull = z_loss * row.log_sum_exp;
     return {weight * (row.surprise + pull * row.log_sum_exp), weight * (1 + 2 * pull), 0,
             weight * (2 * pull * row.p - row.q)};
   }
 };
 
-struct SoftCrossEntropy : Softmax {
-  static constexpr bool IS_SOFT = true, WEIGHS_CLASSES = true;
-  static DEVICE RowResult at(const Row& row, Parameters) {
+struct SoftCrossEntropy {
+  DEVICE RowResult at(const Row& row) const {
     return {row.weighted_surprise, row.label_weight + row.other_weight, -1,
             row.other_weight * row.p - row.label_weight * row.q};
   }
 };
 
-struct KlDivergence : SoftCrossEntropy {
-  static DEVICE Real offset(Real weight) { return weight > 0 ? log(weight) : 0; }
-};
-
-struct SmoothedCrossEntropy : Softmax {
-  static constexpr bool WEIGHS_CLASSES = true;
-  static DEVICE RowResult at(const Row& row, Parameters parameters) {
-    const auto [smoothing, z_loss] = parameters;
-    const Real hard = (1 - smoothing) * row.label_weight, soft = smoothing / row.classes;
-    const RowResult uniform = SoftCrossEntropy::at(row, parameters);
+struct SmoothedCrossEntropy {
+  Real label_smoothing, z_loss;
+  DEVICE RowResult at(const Row& row) const {
+    const Real hard = (1 - label_smoothing) * row.label_weight,
+               soft = label_smoothing / row.classes;
+    const RowResult uniform = SoftCrossEntropy{}.at(row);
     const Real pull = row.label_weight * z_loss * row.log_sum_exp;
     return {times(hard, row.surprise) + soft * uniform.loss + pull * row.log_sum_exp,
             hard + soft * uniform.a + 2 * pull, -soft,
@@ -151,14 +127,27 @@ struct SmoothedCrossEntropy : Softmax {
   }
 };
 
-struct Focal : Softmax {
-  static DEVICE RowResult at(const Row& row, Parameters parameters) {
-    const Real gamma = parameters.first, factor = row.label_weight * power(row.q, gamma);
+struct Focal {
+  Real gamma;
+  DEVICE RowResult at(const Row& row) const {
+    const Real factor = row.label_weight * power(row.q, gamma);
     const Real ratio = row.q == 0 ? 1 : times(row.p, row.surprise) / row.q;  // 1 is the limit
     const Real a = factor * (1 + gamma * ratio);
     return {factor * row.surprise, a, 0, -a * row.q};
   }
 };
 
-// A file is compiled for one formula, which Python defines as FORMULA.
+// A file is compiled for one formula, which Python defines as FORMULA, along with its traits.
 using Formula = FORMULA;
+
+DEVICE Real parameter_of(const Call& call, int i) {
+  return SIZE == 8 ? Real(call.parameters[i]) : call.parameters32[i];
+}
+
+// The first parameter may differ between positions.
+DEVICE Formula formula_of(const Call& call, Real first) {
+  Real parameters[MAX_PARAMETERS] = {first};
+#pragma unroll
+  for (int i = 1; i < MAX_PARAMETERS; i++) parameters[i] = parameter_of(call, i);
+  return reinterpret_cast<const Formula&>(parameters);
+}

@@ -25,13 +25,13 @@ struct Partition {
   }
 };
 
-// A team writes `value` to classes `begin` to `end`: the gradient of a row that is masked, or bad.
-DEVICE void fill_row(char* row, i64 step, int begin, int end, int lane, int team, Real value) {
+// A group writes `value` to classes `begin` to `end`: the gradient of a row that is masked, or bad.
+DEVICE void fill_row(char* row, i64 step, int begin, int end, int lane, int group, Real value) {
   const Partition parts(row, step == SIZE, begin, end, -1);
   const Vector<> values = Vector<>::filled(value);
 #pragma unroll 1
-  for (int i = lane; i < parts.singles(); i += team) store(row + parts.single(i) * step, value);
+  for (int i = lane; i < parts.singles(); i += group) store(row + parts.single(i) * step, value);
 #pragma unroll 1
-  for (int v = lane; v < parts.vectors; v += team)
+  for (int v = lane; v < parts.vectors; v += group)
     store_evict_first(row + i64(parts.first_of(v)) * SIZE, values);
 }

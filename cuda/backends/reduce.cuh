@@ -29,18 +29,18 @@ DEVICE Number butterfly(Number value, int lanes, Combine combine) {
 
 __shared__ u64 reduction_memory[WARP];
 
-// A team is 1, 2, ... 32 adjacent lanes, or the whole block. All its threads get the result.
-// Every thread of the warp must call this, or of the block if that is the team.
+// A group is 1, 2, ... 32 adjacent lanes, or the whole block. All its threads get the result.
+// Every thread of the warp must call this, or of the block if that is the group.
 template <class Number, class Combine = Add>
-DEVICE Number team_reduce(Number value, int team, Combine combine = {}) {
-  value = butterfly(value, min(team, WARP), combine);
-  if (team <= WARP) return value;
+DEVICE Number group_reduce(Number value, int group, Combine combine = {}) {
+  value = butterfly(value, min(group, WARP), combine);
+  if (group <= WARP) return value;
   Number* const warp_results = reinterpret_cast<Number*>(reduction_memory);
-  const int warps = team / WARP;
+  const int warps = group / WARP;
   __syncthreads();  // the previous reduction may still be reading
   if (threadIdx.x % WARP == 0) warp_results[threadIdx.x / WARP] = value;
   __syncthreads();
   return butterfly(warp_results[threadIdx.x & (warps - 1)], warps, combine);
 }
 
-DEVICE void team_barrier(int team) { team <= WARP ? __syncwarp() : __syncthreads(); }
+DEVICE void group_barrier(int group) { group <= WARP ? __syncwarp() : __syncthreads(); }

@@ -1,28 +1,27 @@
-// A team's two passes over the classes of one row of any layout: the statistics, and the gradient.
+// A group's two passes over the classes of one row of any layout: the statistics, and the gradient.
 #pragma once
 #include "backends/partition.cuh"
 #include "backends/softmax.cuh"
 
 struct RowView {
   // Loads that a thread has in flight. With weights, more would not fit 64 registers.
-  static constexpr int SINGLES = Formula::IS_SOFT ? 2 : 4,
-                       VECTORS = Formula::WEIGHS_CLASSES ? 1 : 4;
+  static constexpr int SINGLES = IS_SOFT ? 2 : 4, VECTORS = WEIGHS_CLASSES ? 1 : 4;
 
   const Call& call;
   const Operand& weights;  // the soft targets or the class weights
   const char *logits, *row_weights;
-  int lane, team, label, begin, end;
+  int lane, group, label, begin, end;
   // The first classes of the row are kept in shared memory, at the alignment that they had.
   int cache = 0, cached = 0;
 
   DEVICE RowView(const Call& call, i64 row, int label, int begin, int end)
       : call(call),
-        weights(Formula::IS_SOFT ? call.target : call.class_weight),
+        weights(IS_SOFT ? call.target : call.class_weight),
         logits(locate(call.input, row)),
-        row_weights(Formula::IS_SOFT ? locate(weights, row) : weights.address),
-        lane(threadIdx.x & (int(call.team) - 1)),
-        team(call.team),
-        label(Formula::IS_SOFT ? -1 : label),
+        row_weights(IS_SOFT ? locate(weights, row) : weights.address),
+        lane(threadIdx.x & (int(call.group) - 1)),
+        group(call.group),
+        label(IS_SOFT ? -1 : label),
         begin(begin),
         end(end) {}
 
@@ -41,18 +40,18 @@ struct RowView {
   }
 
   DEVICE Real weight(int j) const {
-    if (!Formula::WEIGHS_CLASSES || !weights.address) return 1;
+    if (!WEIGHS_CLASSES || !weights.address) return 1;
     return load_real(weights, row_weights + j * weights.step);
   }
 
   // Weights of a rare type make the whole row go singly, which keeps the vector loops short.
   DEVICE bool allows_vectors(const Operand& operand) const {
     const bool rare = weights.address && weights.kind != Storage::KIND && weights.kind != FLOAT32;
-    return operand.step == SIZE && !(Formula::WEIGHS_CLASSES && rare);
+    return operand.step == SIZE && !(WEIGHS_CLASSES && rare);
   }
 
   DEVICE void weight_vector(int j, Real* out) const {
-    if (!Formula::WEIGHS_CLASSES) return;
+    if (!WEIGHS_CLASSES) return;
     const char* address = row_weights + j * weights.step;
     if (weights.kind == Storage::KIND && weights.step == SIZE && u64(address) % 16 == 0)
       return vector_at(address).unpack(out);
@@ -63,41 +62,41 @@ struct RowView {
                                                : load<Float32>(address);
   }
 
-  // Every thread of the team gets the statistics of classes `begin` to `end`.
+  // Every thread of the group gets the statistics of classes `begin` to `end`.
   DEVICE Statistics scan() const {
     const Partition parts(logits, allows_vectors(call.input), begin, end, label);
     Statistics found;
 #pragma unroll 1
-    for (int first = lane; first < parts.singles(); first += SINGLES * team) {
+    for (int first = lane; first < parts.singles(); first += SINGLES * group) {
       Element batch[SINGLES] = {};
 #pragma unroll
-      for (int k = 0, i = first; k < SINGLES; k++, i += team)
+      for (int k = 0, i = first; k < SINGLES; k++, i += group)
         if (i < parts.singles()) batch[k] = in_memory(parts.single(i));
 #pragma unroll
-      for (int k = 0, i = first; k < SINGLES; k++, i += team) {
+      for (int k = 0, i = first; k < SINGLES; k++, i += group) {
         if (i >= parts.singles()) continue;
         const int j = parts.single(i);
         if (j < cached) in_cache<Element>(j) = batch[k];
-        found.add(Storage::widen(batch[k]), weight(j), j == label);
+        found.add(logit_of(call, batch[k]), weight(j), j == label);
       }
     }
 #pragma unroll 1
-    for (int first = lane; first < parts.vectors; first += VECTORS * team) {
+    for (int first = lane; first < parts.vectors; first += VECTORS * group) {
       Vector<> batch[VECTORS] = {};
 #pragma unroll
-      for (int k = 0, v = first; k < VECTORS; k++, v += team)
+      for (int k = 0, v = first; k < VECTORS; k++, v += group)
         if (parts.has_vector(v)) batch[k] = vector_at(logits + i64(parts.first_of(v)) * SIZE);
 #pragma unroll
-      for (int k = 0, v = first; k < VECTORS; k++, v += team) {
+      for (int k = 0, v = first; k < VECTORS; k++, v += group) {
         if (!parts.has_vector(v)) continue;
         const int j = parts.first_of(v);
         if (j + WIDTH <= cached) in_cache<Vector<>>(j) = batch[k];
         Real w[WIDTH] = {};
         weight_vector(j, w);
-        found.add(batch[k], w);
+        found.add({call, batch[k]}, w);
       }
     }
-    found.merge_team(team);
+    found.merge_group(group);
     return found;
   }
 
@@ -106,22 +105,21 @@ struct RowView {
   template <bool LOGITS_ALIGNED>
   DEVICE void write_vectors(const Partition& parts, char* gradient, const Slope& slope) const {
 #pragma unroll 1
-    for (int v = lane; v < parts.vectors; v += team) {
+    for (int v = lane; v < parts.vectors; v += group) {
       if (v == parts.label_vector) continue;
       const int j = parts.first_of(v);
-      Real x[WIDTH], w[WIDTH] = {};
+      Vector<> stored;
       if (!LOGITS_ALIGNED) {
 #pragma unroll
-        for (int i = 0; i < WIDTH; i++) x[i] = Storage::widen(again(j + i));
+        for (int i = 0; i < WIDTH; i++) reinterpret_cast<Element*>(&stored)[i] = again(j + i);
       } else if (j + WIDTH <= cached) {
-        Vector<>(in_cache<Vector<>>(j)).unpack(x);
+        stored = in_cache<Vector<>>(j);
       } else {
-        vector_at(logits + i64(j) * SIZE).unpack(x);
+        stored = vector_at(logits + i64(j) * SIZE);
       }
+      Real w[WIDTH] = {};
       weight_vector(j, w);
-#pragma unroll
-      for (int i = 0; i < WIDTH; i++) x[i] = slope.at(x[i], w[i]);
-      store_evict_first(gradient + i64(j) * SIZE, Vector<>::pack(x));
+      store_evict_first(gradient + i64(j) * SIZE, slope.at({call, stored}, w));
     }
   }
 
@@ -129,17 +127,17 @@ struct RowView {
   DEVICE void write_gradient(char* gradient, const Slope& slope) const {
     const Partition parts(gradient, allows_vectors(call.gradient), begin, end, label);
 #pragma unroll 1
-    for (int first = lane; first < parts.singles(); first += SINGLES * team) {
+    for (int first = lane; first < parts.singles(); first += SINGLES * group) {
       Element batch[SINGLES] = {};
 #pragma unroll
-      for (int k = 0, i = first; k < SINGLES; k++, i += team)
+      for (int k = 0, i = first; k < SINGLES; k++, i += group)
         if (i < parts.singles()) batch[k] = again(parts.single(i));
 #pragma unroll
-      for (int k = 0, i = first; k < SINGLES; k++, i += team) {
+      for (int k = 0, i = first; k < SINGLES; k++, i += group) {
         if (i >= parts.singles()) continue;
         const int j = parts.single(i);
         store(gradient + j * call.gradient.step,
-              slope.at(Storage::widen(batch[k]), weight(j), j == label));
+              slope.at(logit_of(call, batch[k]), weight(j), j == label));
       }
     }
     if (call.input.step == SIZE && (u64(logits) - u64(gradient)) % 16 == 0)

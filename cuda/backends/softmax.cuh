@@ -2,6 +2,7 @@
 // and its gradient.
 #pragma once
 #include "backends/formulas.cuh"
+#include "backends/logits.cuh"
 #include "backends/summary.cuh"
 
 // A row's gradient: `label` at the label, else a * exp(x[j] - maximum) + b * weight[j].
@@ -13,19 +14,26 @@ struct alignas(16) Slope {
   }
   DEVICE Slope operator*(Real gain) const { return {maximum, a * gain, b * gain, label * gain}; }
 
-  DEVICE Real at(Real x, Real weight = 1, bool is_label = false) const {
+  // Of the stored number behind `logits.values[i]`.
+  template <int N>
+  DEVICE Real at(const Logits<N>& logits, int i, Real weight, bool is_label) const {
+    const Real x = logits.values[i];
     // Soft targets have no label: a maximum that is not shared stands in, see `Statistics`.
-    if (Formula::IS_SOFT) is_label = x == maximum && !isnan(label);
+    if (IS_SOFT) is_label = x == maximum && !isnan(label);
     const Real softmax = a * fast_exp(x - maximum);
-    return is_label ? label : Formula::WEIGHS_CLASSES ? softmax + b * weight : softmax;
+    const Real gradient = is_label ? label : WEIGHS_CLASSES ? softmax + b * weight : softmax;
+    return TRANSFORM ? gradient * logits.slopes[i] : gradient;
+  }
+
+  DEVICE Real at(const Logits<1>& logit, Real weight, bool is_label) const {
+    return at(logit, 0, weight, is_label);
   }
 
   // For a vector without the label.
-  DEVICE Vector<> at(const Vector<>& logits, const Real* weights = nullptr) const {
+  DEVICE Vector<> at(const Logits<>& logits, const Real* weights = nullptr) const {
     Real x[WIDTH];
-    logits.unpack(x);
 #pragma unroll
-    for (int i = 0; i < WIDTH; i++) x[i] = at(x[i], weights ? weights[i] : 1);
+    for (int i = 0; i < WIDTH; i++) x[i] = at(logits, i, weights ? weights[i] : 1, false);
     return Vector<>::pack(x);
   }
 };
@@ -44,13 +52,14 @@ struct Statistics {
   Real label_logit = NOTHING;
   Real others = NOTHING;                                // the sum of exp(-gap[j])
   Real label_weight = NOTHING, other_weight = NOTHING;  // sums of weight[j]
-  Real spread = NOTHING;         // the sum of weight[j] * (gap[j] + offset(weight[j]))
+  Real weighted_gaps =
+      NOTHING;  // the sum of weight[j] * gap[j]; for KL, with log weight[j] added to the gap
   Real ties = 0, negatives = 0;  // soft targets: classes at the maximum, and bad ones
 
   DEVICE void raise_maximum(Real x) {
     const Real raised = fmax(maximum, x);
-    if (Formula::WEIGHS_CLASSES) spread += times(label_weight + other_weight, raised - maximum);
-    if (Formula::IS_SOFT && raised > maximum) {
+    if (WEIGHS_CLASSES) weighted_gaps += times(label_weight + other_weight, raised - maximum);
+    if (IS_SOFT && raised > maximum) {
       others += ties, other_weight += label_weight;
       ties = label_weight = 0;
     }
@@ -60,26 +69,26 @@ struct Statistics {
 
   // For a logit that is not above the maximum.
   DEVICE void add_below(Real x, Real weight, bool is_label) {
-    const bool apart = Formula::IS_SOFT ? x == maximum : is_label;
+    const bool apart = IS_SOFT ? x == maximum : is_label;
     if (is_label) label_logit = x;
     const Real gap = maximum - x;
     others += apart ? NOTHING : fast_exp(-gap);
-    if (Formula::WEIGHS_CLASSES) {
+    if (WEIGHS_CLASSES) {
       label_weight += apart ? weight : NOTHING, other_weight += apart ? NOTHING : weight;
-      spread += times(weight, gap + Formula::offset(weight));
+      weighted_gaps += times(weight, SUBTRACTS_ENTROPY && weight > 0 ? gap + log(weight) : gap);
     }
-    if (Formula::IS_SOFT) ties += apart, negatives += weight < 0;
+    if (IS_SOFT) ties += apart, negatives += weight < 0;
   }
 
-  DEVICE void add(Real x, Real weight, bool is_label) {
-    raise_maximum(x);
-    add_below(x, weight, is_label);
+  DEVICE void add(const Logits<1>& logit, Real weight, bool is_label) {
+    raise_maximum(logit.values[0]);
+    add_below(logit.values[0], weight, is_label);
   }
 
   // Adds a vector without the label, and rescales once for all of it.
-  DEVICE void add(const Vector<>& logits, const Real* weights = nullptr) {
-    Real x[WIDTH], largest;
-    logits.unpack(x);
+  DEVICE void add(const Logits<>& logits, const Real* weights = nullptr) {
+    const Real* x = logits.values;
+    Real largest;
 #pragma unroll
     for (int i = 0; i < WIDTH; i++) largest = i ? fmax(largest, x[i]) : x[0];
     raise_maximum(largest);
@@ -88,22 +97,21 @@ struct Statistics {
     Statistics own = {maximum};
 #pragma unroll
     for (int i = 0; i < WIDTH; i++)
-      (Formula::IS_SOFT ? *this : own).add_below(x[i], weights ? weights[i] : 1, false);
-    if (!Formula::IS_SOFT) add_sums(own, Add{});
+      (IS_SOFT ? *this : own).add_below(x[i], weights ? weights[i] : 1, false);
+    if (!IS_SOFT) add_sums(own, Add{});
   }
 
   // Replaces each sum by `total(mine, theirs)`. Both sets must have the same maximum.
   template <class Total>
   DEVICE void add_sums(const Statistics& other, Total total) {
     others = total(others, other.others);
-    if (!Formula::IS_SOFT) label_logit = total(label_logit, other.label_logit);
-    if (Formula::WEIGHS_CLASSES) {
+    if (!IS_SOFT) label_logit = total(label_logit, other.label_logit);
+    if (WEIGHS_CLASSES) {
       label_weight = total(label_weight, other.label_weight);
       other_weight = total(other_weight, other.other_weight);
-      spread = total(spread, other.spread);
+      weighted_gaps = total(weighted_gaps, other.weighted_gaps);
     }
-    if (Formula::IS_SOFT)
-      ties = total(ties, other.ties), negatives = total(negatives, other.negatives);
+    if (IS_SOFT) ties = total(ties, other.ties), negatives = total(negatives, other.negatives);
   }
 
   DEVICE void merge(Statistics other) {
@@ -112,19 +120,19 @@ struct Statistics {
     add_sums(other, Add{});
   }
 
-  DEVICE void sum_over_team(int team) {
-    add_sums(*this, [team](Real mine, Real) { return team_reduce(mine, team); });
+  DEVICE void sum_over_group(int group) {
+    add_sums(*this, [group](Real mine, Real) { return group_reduce(mine, group); });
   }
 
-  DEVICE void merge_team(int team) {
-    raise_maximum(team_reduce(maximum, team, Maximum{}));
-    sum_over_team(team);
+  DEVICE void merge_group(int group) {
+    raise_maximum(group_reduce(maximum, group, Maximum{}));
+    sum_over_group(group);
   }
 };
 
 // What class j weighs in a formula with labels.
 DEVICE Real weight_of_class(const Call& call, int j) {
-  return Formula::WEIGHS_CLASSES ? class_weight_of(call, j) : 1;
+  return WEIGHS_CLASSES ? class_weight_of(call, j) : 1;
 }
 
 struct Evaluation {
@@ -133,10 +141,10 @@ struct Evaluation {
 };
 
 DEVICE Evaluation evaluate_row(const Call& call, Statistics found, int label) {
-  if (Formula::IS_SOFT) {
+  if (IS_SOFT) {
     found.label_logit = found.ties ? found.maximum : -infinity();
     found.others += fmax(found.ties - 1, Real(0));
-  } else if (!Formula::WEIGHS_CLASSES) {
+  } else if (!WEIGHS_CLASSES) {
     found.label_weight = class_weight_of(call, label);
   }
   const Real gap = found.maximum - found.label_logit, own = fast_exp(-gap);
@@ -145,10 +153,10 @@ DEVICE Evaluation evaluate_row(const Call& call, Statistics found, int label) {
   const Row row = {own * reciprocal,   q > 1 ? 1 : q,
                    gap + log_sum,      found.maximum + log_sum,
                    found.label_weight, Real(call.classes),
-                   found.other_weight, found.spread + all_weight * log_sum};
-  const auto [loss, a, b, label_gradient] = Formula::at(row, parameters_of(call));
+                   found.other_weight, found.weighted_gaps + all_weight * log_sum};
+  const auto [loss, a, b, label_gradient] = formula_of(call, parameter_of(call, 0)).at(row);
   // A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
-  const bool has_label = !Formula::IS_SOFT || found.ties == 1;
+  const bool has_label = !IS_SOFT || found.ties == 1;
   return {loss, {found.maximum, a * reciprocal, b, has_label ? label_gradient : not_a_number()}};
 }
 
@@ -162,7 +170,7 @@ DEVICE Slope conclude_row(const Call& call, i64 row, int label, const Statistics
                           Sums& sums) {
   Evaluation result = {not_a_number(), Slope::of_bad_data()};
   if (label >= 0 && found.negatives == 0) result = evaluate_row(call, found, label);
-  if (owner && !call.replay) {
+  if (owner && !call.is_backward) {
     const Real loss = label == MASKED ? 0 : row_weight(call, row) * result.loss;
     sums.total += loss, sums.invalid += label >= 0 && found.negatives > 0;
     if (call.values) static_cast<Real*>(call.values)[row] = loss;
@@ -173,7 +181,9 @@ DEVICE Slope conclude_row(const Call& call, i64 row, int label, const Statistics
 
 // A backward pass finds the slopes of long rows saved. Those of short rows it computes again,
 // which moves fewer bytes.
-DEVICE bool has_saved_slopes(const Call& call) { return GRADIENT && call.replay && call.slopes; }
+DEVICE bool has_saved_slopes(const Call& call) {
+  return GRADIENT && call.is_backward && call.slopes;
+}
 
 DEVICE Slope saved_slope(const Call& call, i64 row, int label) {
   return label >= 0 ? static_cast<const Slope*>(call.slopes)[row] : Slope::of_bad_data();

@@ -23,9 +23,9 @@ DEVICE void operator+=(Partial& a, const Partial& b) {
 }
 
 DEVICE Partial block_sum(const Partial& own) {
-  const int team = blockDim.x;
-  return {team_reduce(own.total, team), team_reduce(own.weight, team), team_reduce(own.count, team),
-          team_reduce(own.invalid, team)};
+  const int group = blockDim.x;
+  return {group_reduce(own.total, group), group_reduce(own.weight, group),
+          group_reduce(own.count, group), group_reduce(own.invalid, group)};
 }
 
 // The ticket counts the blocks that have finished, in its lower 16 bits. Clearing it beforehand

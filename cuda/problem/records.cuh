@@ -10,7 +10,7 @@ using u8 = unsigned char;
 
 #define DEVICE __device__ __forceinline__
 
-constexpr int MAX_AXES = 8;
+constexpr int MAX_AXES = 8, MAX_PARAMETERS = 4;
 enum Kind { UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
 // What stands in place of the label of a position that is not kept.
@@ -34,7 +34,7 @@ struct Partial {
 };
 
 struct Call {
-  Operand input, target, mask, sample_weight, class_weight, pos_weight, denominator, upstream;
+  Operand input, target, mask, sample_weight, class_weight, parameter, denominator, upstream;
   Operand gradient;
 
   Summary* summary;
@@ -54,10 +54,10 @@ struct Call {
   i64 sentinel_count;
   u64 sentinels[9];
   i64 ignores_nan;
-  double parameters[2];
-  float parameters32[2];
+  double parameters[MAX_PARAMETERS], transform[2];
+  float parameters32[MAX_PARAMETERS], transform32[2];
 
-  i64 replay, chunk;
+  i64 is_backward, chunk;
   i64 counting_chunk, tile_width, is_cleared;
-  i64 counting_pieces, counts_in_vectors, pieces, team, cache_bytes, vectorised;
+  i64 counting_pieces, counts_in_vectors, pieces, group, cache_bytes, vectorised;
 };

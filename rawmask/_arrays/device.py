@@ -41,12 +41,6 @@ class Program(NamedTuple):
     code: str
 
 
-class Grid(NamedTuple):
-    blocks: int
-    threads: int
-    shared_bytes: int = 0
-
-
 class CupyDevice:
     def __init__(self, cupy: Any) -> None:
         self.xp, self.cuda, self.array_type = cupy, cupy.cuda, cupy.ndarray
@@ -135,7 +129,7 @@ class CupyDevice:
     def launch(
         self, program: Program, grid: tuple[int, int, int], arguments: tuple[Any, ...]
     ) -> None:
-        """`grid` has the fields of a `Grid`."""
+        """`grid` is the blocks, the threads in each, and its bytes of dynamic shared memory."""
         key = self.current(), program
         function = self._functions.get(key) or self._functions.setdefault(key, self._load(program))
         blocks, threads, shared_bytes = grid

@@ -16,10 +16,11 @@ FLOAT64: DType = np.dtype(np.float64)
 INTEGERS = frozenset(np.dtype(code) for code in "?" + np.typecodes["AllInteger"])
 
 
-def bfloat16() -> DType:
-    import ml_dtypes
-
-    return np.dtype(ml_dtypes.bfloat16)
+@functools.cache
+def named_dtype(name: str) -> DType:
+    if not hasattr(np, name):
+        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16 and float8)
+    return np.dtype(name)
 
 
 @functools.lru_cache

@@ -1,6 +1,6 @@
 """The exceptions that rawmask adds to Python's own."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,20 @@ class DataError(ValueError):
     """An array holds a value that the loss has no meaning for."""
 
     __module__ = "rawmask"
+
+
+class Finding(NamedTuple):
+    """The argument of a DataError that knows where the bad value is."""
+
+    loss: str
+    argument: str
+    position: tuple[int, ...]
+    value: Any
+    expected: str
+
+    def __str__(self) -> str:
+        where = f"[{', '.join(map(str, self.position))}]" if self.position else ""
+        return f"{self.loss}: {self.argument}{where} is {self.value!s}; expected {self.expected}"
 
 
 class BackendError(RuntimeError):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rawmask._arrays.device import Array, get_device
-from rawmask._arrays.dtypes import bfloat16
+from rawmask._arrays.dtypes import named_dtype
 from rawmask._arrays.errors import BackendError
 
 _HOST_MEMORY = (1, 3)  # kDLCPU, kDLCUDAHost
@@ -110,7 +110,7 @@ def borrow(value: Any, name: str) -> np.ndarray | Loan:
     offer: Any = _Offer(value, hides_bfloat16=memory in _HOST_MEMORY)
     if memory in _HOST_MEMORY:
         array = np.from_dlpack(offer)
-        return array.view(bfloat16()) if offer.is_bfloat16 else array
+        return array.view(named_dtype("bfloat16")) if offer.is_bfloat16 else array
     if memory not in _CUDA_MEMORY:
         raise BackendError(
             f"{name} lives on a device of DLPack type {memory}; expected the host or a CUDA GPU."

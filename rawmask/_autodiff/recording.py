@@ -17,7 +17,7 @@ from rawmask._arrays.placement import (
     namespace,
     scalar_beside,
 )
-from rawmask._autodiff.tape import Backward, record
+from rawmask._autodiff.tape import Backward, new_node
 from rawmask._autodiff.variable import Variable, is_watched, value_of
 
 
@@ -126,7 +126,7 @@ def _sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
 def _result(name: str, value: Array, inputs: Sequence[Any], backward: Backward) -> Any:
     if not any(isinstance(x, Variable) for x in inputs):
         return value
-    node = record(inputs, value.dtype, backward)
+    node = new_node(inputs, value.dtype, backward)
     if node and not is_float(value.dtype):
         advice = " Apply it to variable.value." if value.dtype in INTEGERS else ""
         raise TypeError(f"{name}: a result of dtype {value.dtype} can carry no gradient.{advice}")

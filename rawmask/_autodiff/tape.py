@@ -40,7 +40,7 @@ class Node:
     birth: int = field(default_factory=itertools.count().__next__)
 
 
-def record(inputs: Sequence[Any], dtype: DType, backward: Backward) -> Node | None:
+def new_node(inputs: Sequence[Any], dtype: DType, backward: Backward) -> Node | None:
     """The node for a value computed from `inputs`; None if none of them is on a tape."""
     parents = tuple(x._node if isinstance(x, Variable) else None for x in inputs)
     tapes = {parent.tape for parent in parents if parent}

@@ -9,8 +9,8 @@ import numpy as np
 from rawmask._arrays.device import Array, get_device
 from rawmask._arrays.dtypes import FLOAT64, DType
 from rawmask._arrays.errors import BackendError
-from rawmask._backends.jit.formulas import Formula
 from rawmask._problem.call import SHORT_ROW, Call
+from rawmask._problem.catalogue import Formula
 from rawmask._problem.record import SLOPE_FIELDS, SUMMARY_WORDS
 
 _INT32 = np.dtype(np.int32)
@@ -33,7 +33,7 @@ class Backend(Protocol):
 
 def choose_backend(name: str | None, is_on_host: bool, formula: Formula) -> Backend:
     if name is None:
-        name = "cpu" if is_on_host else "cupy" if formula.cpp_name else "numba-cuda"
+        name = "cpu" if is_on_host else "numba-cuda" if formula.function else "cupy"
     if name == "cpu":
         if not is_on_host:
             raise BackendError(
@@ -46,7 +46,7 @@ def choose_backend(name: str | None, is_on_host: bool, formula: Formula) -> Back
             f"backend={name!r} needs arrays on the GPU, but these are on the host. "
             "Move them with cupy.asarray, or pass backend='cpu'."
         )
-    elif name == "cupy" and not formula.cpp_name:
+    elif name == "cupy" and formula.function:
         raise BackendError("a loss written in Python has no CUDA C++. Pass backend='numba-cuda'.")
     return load_backend(name)
 

@@ -1,5 +1,6 @@
 """The `rawmask` command."""
 
+import functools
 import importlib.metadata
 import platform
 import re
@@ -8,21 +9,18 @@ import sys
 from typing import Any
 
 import click
-import numba
 
 from rawmask._arrays.device import get_device
 from rawmask._arrays.errors import BackendError
 from rawmask._backends import load_backend
 from rawmask._cli.evaluation import evaluate_files
 from rawmask._cli.stored import FileError
+from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Parameter
 from rawmask._problem.options import BACKENDS, REDUCTIONS
 
-LOSSES = (
-    "cross_entropy", "focal_loss", "soft_cross_entropy", "kl_divergence", "linear_cross_entropy",
-    "mse_loss", "l1_loss", "huber_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits",
-    "sigmoid_focal_loss", "masked_mean",
-)  # fmt: skip
+LOSSES = tuple(CATALOGUE)
 _NONE = "none"  # as a flag's value
+_NO_VALUE = object()  # what that gives, since None means that a flag is absent
 
 
 class _Name(click.Choice):
@@ -50,11 +48,28 @@ def _numbers(context: Any, parameter: Any, texts: tuple[str, ...]) -> Any:
         ) from None
 
 
-def _number_or_text(context: Any, parameter: Any, text: str | None) -> Any:
+def _parameter_flags(command: Any) -> Any:
+    """A flag for each parameter in the catalogue."""
+    for name, parameter in reversed(PARAMETERS.items()):
+        command = click.option(
+            f"--{name.replace('_', '-')}",
+            callback=functools.partial(_parameter_value, parameter),
+            metavar=f"X{'|none' * parameter.allows_none}{'|FILE' * parameter.allows_array}",
+        )(command)
+    return command
+
+
+def _parameter_value(parameter: Parameter, context: Any, flag: Any, text: str | None) -> Any:
+    if text is None:
+        return None
+    if parameter.allows_none and text.lower() == _NONE:
+        return _NO_VALUE
     try:
-        return text and float(text)
+        return float(text)
     except ValueError:
-        return text
+        if parameter.allows_array:
+            return text
+        raise click.BadParameter(f"{text!r} is not a number.") from None
 
 
 @click.group()
@@ -88,12 +103,7 @@ def main() -> None:
 @click.option("--denominator", type=float, help="Divide by this, not by the kept weight.")
 @click.option("--empty", type=float, help="The mean of nothing. [default: 0]")
 @click.option("--class-weight", metavar="FILE")
-@click.option("--label-smoothing", type=float)
-@click.option("--z-loss", type=float)
-@click.option("--gamma", type=float)
-@click.option("--alpha", callback=_number_or_text, metavar="X|none")
-@click.option("--delta", type=float)
-@click.option("--pos-weight", callback=_number_or_text, metavar="X|FILE")
+@_parameter_flags
 @click.option("--linear-weight", metavar="FILE")
 @click.option("--linear-bias", metavar="FILE")
 @click.option("--grad", metavar="FILE.npy", help="Save the input's gradient.")
@@ -107,9 +117,7 @@ def evaluate(loss: str, **flags: Any) -> None:
     INPUT, TARGET and each FILE are .npy, .npz, .safetensors or .pt. FILE:KEY picks one of several
     arrays.
     """
-    given = {name: value for name, value in flags.items() if value is not None}
-    if str(given.get("alpha", "")).lower() == _NONE:
-        given["alpha"] = None
+    given = {name: None if x is _NO_VALUE else x for name, x in flags.items() if x is not None}
     # As an exception, a request to stop removes unfinished outputs just as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -149,6 +157,8 @@ def info() -> None:
 
 def _availability(name: str) -> str:
     if name == "cpu":
+        import numba
+
         return f"available, {numba.config.NUMBA_NUM_THREADS} threads"
     try:
         gpu = get_device().properties()

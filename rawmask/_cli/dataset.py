@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rawmask._arrays.dtypes import INTEGERS
-from rawmask._backends.cpu.bad_data import Finding
+from rawmask._arrays.errors import Finding
 from rawmask._cli.stored import Block, StoredArray
 from rawmask._problem import shapes as _shapes
 from rawmask._problem.layout import Shape, without

@@ -19,9 +19,11 @@ from rawmask._cli.dataset import Dataset
 from rawmask._cli.formats import open_array, split_key
 from rawmask._cli.outputs import Output, check_paths
 from rawmask._cli.scoring import Score, Scorer
+from rawmask._problem.catalogue import CATALOGUE
 from rawmask._problem.options import ALL_OPTIONS, check_options
+from rawmask._problem.record import PARAMETER_ARRAYS
 
-_STREAMED = ("input", "target", "mask", "sample_weight", "pos_weight")
+_STREAMED = ("input", "target", "mask", "sample_weight", *PARAMETER_ARRAYS)
 _WHOLE = ("class_weight", "linear_weight", "linear_bias")
 _REDUCING = ("reduction", "denominator", "empty", "grad_scale")
 
@@ -112,8 +114,9 @@ def _report(scorer: Scorer, score: Score, as_json: bool) -> None:
         "positions": positions,
         "backend": scorer.backend,
     }
-    is_plain = not (scorer.parameters.get("label_smoothing") or scorer.parameters.get("z_loss"))
-    if scorer.loss in ("cross_entropy", "linear_cross_entropy") and is_plain and score.weight:
+    formula = CATALOGUE[scorer.loss]
+    is_plain = not any(scorer.parameters.get(x.name) for x in formula.parameters)
+    if formula.has_perplexity and is_plain and score.weight:
         with np.errstate(over="ignore"):
             result["perplexity"] = float(np.exp(score.total / score.weight))
     if not score.count:

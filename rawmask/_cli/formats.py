@@ -1,8 +1,8 @@
 """Finding an array in a .npy, .npz, .safetensors or .pt file. The content decides which it is."""
 
-import json
 import math
 import os
+import re
 import tokenize
 import warnings
 import zipfile
@@ -12,22 +12,24 @@ from functools import partial
 from typing import IO, Any
 
 import numpy as np
+import safetensors
 from numpy.lib import format as npy
 
-from rawmask._arrays.dtypes import DType, bfloat16
+from rawmask._arrays.dtypes import DType, named_dtype
 from rawmask._arrays.placement import as_array
 from rawmask._cli.stored import READ_ERRORS, FileError, StoredArray
 from rawmask._problem.layout import Shape, contiguous_strides
 
-Catalogue = dict[str, Callable[[str], StoredArray]]  # key -> opener, which takes a label
+Contents = dict[str, Callable[[str], StoredArray]]  # key -> opener, which takes a label
 
 _SAFETENSORS_DTYPES = {
-    "BOOL": "?",
-    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
-    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{x[0].upper()}{bits}": f"{x}{bits}" for x in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
-_SAFETENSORS_ML_DTYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-_LONGEST_HEADER = 10**8  # the limit of the safetensors format
 _KEYS_LISTED = 20
 
 
@@ -43,14 +45,14 @@ def split_key(argument: str) -> tuple[str, str | None]:
 def open_array(argument: str, files: ExitStack) -> StoredArray:
     path, key = split_key(argument)
     try:
-        catalogue = _catalogue(files.enter_context(open(path, "rb")), path, files)
-        if not catalogue:
+        contents = _contents(files.enter_context(open(path, "rb")), path, files)
+        if not contents:
             raise ValueError("it holds no arrays")
-        if key is None and len(catalogue) == 1:
-            (key,) = catalogue
-        if key not in catalogue:
-            raise ValueError(_describe_choice(path, key, list(catalogue)))
-        return catalogue[key](argument)
+        if key is None and len(contents) == 1:
+            (key,) = contents
+        if key not in contents:
+            raise ValueError(_describe_choice(path, key, list(contents)))
+        return contents[key](argument)
     except (*READ_ERRORS, ValueError, NotImplementedError, RuntimeError) as error:
         raise FileError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -63,7 +65,7 @@ def _describe_choice(path: str, key: str | None, keys: list[str]) -> str:
     return f"{problem}. Pick one as {path}:KEY, from: {listed}"
 
 
-def _catalogue(file: IO[bytes], path: str, files: ExitStack) -> Catalogue:
+def _contents(file: IO[bytes], path: str, files: ExitStack) -> Contents:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     if not (start := file.read(9)):
@@ -71,7 +73,7 @@ def _catalogue(file: IO[bytes], path: str, files: ExitStack) -> Catalogue:
     if npy.MAGIC_PREFIX.startswith(start[:6]):
         return {"": partial(_open_npy, file, size)}
     if start[8:] == b"{":
-        return _safetensors(file, size)
+        return _safetensors(file, size, path)
     if start.startswith(b"PK"):
         try:
             archive = files.enter_context(zipfile.ZipFile(file))
@@ -120,51 +122,35 @@ def _open_npy(file: IO[bytes], size: int, label: str) -> StoredArray:
     if dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which are never loaded")
     if dtype == np.dtype("V2"):  # what numpy.save makes of bfloat16
-        dtype = bfloat16()
+        dtype = named_dtype("bfloat16")
     elif dtype.kind not in "biuf":
         raise ValueError(f"its dtype is {dtype}; expected real numbers or booleans")
     return _stored(label, file, file.tell(), size, dtype, shape, fortran)
 
 
-def _safetensors(file: IO[bytes], size: int) -> Catalogue:
-    file.seek(0)
-    length = int.from_bytes(file.read(8), "little")
-    if length > min(size - 8, _LONGEST_HEADER):
-        raise ValueError(
-            f"it is truncated, or not safetensors: it claims a header of {length:,} bytes"
-        )
+def _safetensors(file: IO[bytes], size: int, path: str) -> Contents:
+    """The library checks the file and lists it. Its own reads would map it, and lack float8."""
+
+    def open_entry(offset: int, dtype: str, shape: Shape, label: str) -> StoredArray:
+        if dtype not in _SAFETENSORS_DTYPES:
+            raise ValueError(f"its dtype {dtype} is not supported")
+        return _stored(label, file, offset, size, named_dtype(_SAFETENSORS_DTYPES[dtype]), shape)
+
     try:
-        header = json.loads(file.read(length))
-    except (ValueError, RecursionError):
-        raise ValueError("its safetensors header is damaged") from None
-
-    def open_entry(entry: Any, label: str) -> StoredArray:
-        match entry:
-            case {"dtype": str(name), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
-                dtype = _safetensors_dtype(name)
-                array = _stored(label, file, 8 + length + begin, size, dtype, tuple(shape))
-                if begin >= 0 and end - begin == math.prod(shape) * dtype.itemsize:
-                    return array
-        raise ValueError(
-            "its safetensors header is damaged: an entry's shape and offsets do not agree"
-        )
-
-    return {
-        key: partial(open_entry, entry) for key, entry in header.items() if key != "__metadata__"
-    }
+        listing = safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"it is truncated or damaged ({error})") from None
+    contents: Contents = {}
+    offset = size
+    for key in reversed(listing.offset_keys()):  # the arrays fill the end of the file, without gaps
+        entry = listing.get_slice(key)
+        dtype, shape = entry.get_dtype(), tuple(entry.get_shape())
+        offset -= math.prod(shape) * int(re.findall(r"\d+|$", dtype)[0] or 8) // 8
+        contents[key] = partial(open_entry, offset, dtype, shape)
+    return dict(sorted(contents.items()))
 
 
-def _safetensors_dtype(name: str) -> DType:
-    if name in _SAFETENSORS_ML_DTYPES:
-        import ml_dtypes  # which is slow to load
-
-        return np.dtype(getattr(ml_dtypes, _SAFETENSORS_ML_DTYPES[name]))
-    if name not in _SAFETENSORS_DTYPES:
-        raise ValueError(f"its dtype {name} is not supported")
-    return np.dtype(_SAFETENSORS_DTYPES[name])
-
-
-def _pytorch(path: str, is_archive: bool) -> Catalogue:
+def _pytorch(path: str, is_archive: bool) -> Contents:
     try:
         import torch
     except ImportError:

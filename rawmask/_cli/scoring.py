@@ -97,7 +97,7 @@ class Scorer:
         options = self._summing()
         if grad_scale is None:
             loss, gradient = self._call(placed, **options), None
-        elif self.loss == "linear_cross_entropy":
+        elif "linear_weight" in self.parameters:
             tape = rm.Tape()
             input = tape.watch(placed["input"])
             loss = self._call(placed | {"input": input}, **options)

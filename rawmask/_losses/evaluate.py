@@ -20,11 +20,12 @@ from rawmask._arrays.placement import (
     is_literal,
     namespace,
 )
-from rawmask._autodiff.tape import record
+from rawmask._autodiff.tape import new_node
 from rawmask._autodiff.variable import Variable, is_watched
 from rawmask._backends import SAVED, Backend, choose_backend
 from rawmask._losses.result import Loss
-from rawmask._problem.call import Call, Task, describe
+from rawmask._problem.call import Call, describe
+from rawmask._problem.catalogue import Task
 from rawmask._problem.grad_out import check_grad_out
 from rawmask._problem.options import ALL_OPTIONS, Settings, check_options
 from rawmask._problem.record import INPUTS, MAX_AXES, WORD_OF
@@ -72,7 +73,7 @@ def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -
             backend.backward(again)
             return [again.arrays["gradient"]]
 
-        loss._node = record([input], call.problem.real, backward)
+        loss._node = new_node([input], call.problem.real, backward)
     return loss
 
 

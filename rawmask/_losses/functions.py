@@ -1,21 +1,27 @@
-"""The public losses. Each checks its own parameters and names its formula.
+"""The public losses. Each hands its arguments to its entry in the catalogue."""
 
-Besides those in its signature, every loss takes the options `mask`, `sample_weight`,
-`reduction`, `denominator`, `empty`, `grad`, `grad_out`, `grad_scale` and `backend`.
-"""
-
+import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from rawmask._backends.jit.user_formulas import from_user
 from rawmask._losses.evaluate import evaluate
 from rawmask._losses.result import Loss
-from rawmask._problem.call import Task
-from rawmask._problem.catalogue import task_for
-from rawmask._problem.options import IgnoreIndex, IgnoreValue, Options, ignored_values
+from rawmask._problem.catalogue import CATALOGUE, Formula, task_for
+from rawmask._problem.options import IgnoreIndex, IgnoreValue, Options, documenting
+
+takes_options = documenting("""
+    Options of every loss (docs/losses.md has the details):
+        mask: True keeps a position. What is masked may hold anything.
+        sample_weight: a weight for each position; 0 masks it.
+        reduction: "mean" (the default), "sum", "none" or "sequence_mean".
+        denominator, empty: what a mean divides by instead, and its value for a divisor of 0.
+        grad: also compute `loss.grad`, into `grad_out` and times `grad_scale` if those are given.
+        backend: "cpu", "cupy" or "numba-cuda". By default it follows the arrays.
+    """)
 
 
+@takes_options
 def cross_entropy(
     input: Any,
     target: Any,
@@ -38,7 +44,7 @@ def cross_entropy(
     (0.6931, 1, [[0.5, -0.5], [0.0, 0.0]])
     """
     task = task_for(
-        "cross_entropy",
+        CATALOGUE["cross_entropy"],
         {
             "axis": axis,
             "ignore_index": ignore_index,
@@ -55,6 +61,7 @@ def labelled_operands(input: Any, target: Any, class_weight: Any) -> dict[str, A
     return {"input": input, "target": target, "class_weight": class_weight}
 
 
+@takes_options
 def focal_loss(
     input: Any,
     target: Any,
@@ -70,10 +77,13 @@ def focal_loss(
     >>> round(float(focal_loss([[0.0, 0.0]], [1])), 4)
     0.1733
     """
-    task = task_for("focal_loss", {"axis": axis, "ignore_index": ignore_index, "gamma": gamma})
+    task = task_for(
+        CATALOGUE["focal_loss"], {"axis": axis, "ignore_index": ignore_index, "gamma": gamma}
+    )
     return evaluate(task, labelled_operands(input, target, class_weight), options)
 
 
+@takes_options
 def soft_cross_entropy(
     input: Any, target: Any, *, axis: int = -1, **options: Unpack[Options]
 ) -> Loss:
@@ -82,20 +92,22 @@ def soft_cross_entropy(
     >>> round(float(soft_cross_entropy([[0.0, 0.0]], [[0.25, 0.75]])), 4)
     0.6931
     """
-    task = task_for("soft_cross_entropy", {"axis": axis})
+    task = task_for(CATALOGUE["soft_cross_entropy"], {"axis": axis})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
+@takes_options
 def kl_divergence(input: Any, target: Any, *, axis: int = -1, **options: Unpack[Options]) -> Loss:
     """`sum(target * (log target - log softmax(input)))`, for logits and probabilities.
 
     >>> round(float(kl_divergence([[0.0, 0.0]], [[0.25, 0.75]])), 4)
     0.1308
     """
-    task = task_for("kl_divergence", {"axis": axis})
+    task = task_for(CATALOGUE["kl_divergence"], {"axis": axis})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
+@takes_options
 def mse_loss(
     input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
 ) -> Loss:
@@ -105,10 +117,11 @@ def mse_loss(
     >>> float(mse_loss([1.0, 2.0, 3.0], [0.0, nan, 1.0], ignore_value=nan))
     2.5
     """
-    task = task_for("mse_loss", {"ignore_value": ignore_value})
+    task = task_for(CATALOGUE["mse_loss"], {"ignore_value": ignore_value})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
+@takes_options
 def l1_loss(
     input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
 ) -> Loss:
@@ -117,10 +130,11 @@ def l1_loss(
     >>> float(l1_loss([1.0, 2.0, 3.0], [0.0, 0.0, 1.0], mask=[True, False, True]))
     1.5
     """
-    task = task_for("l1_loss", {"ignore_value": ignore_value})
+    task = task_for(CATALOGUE["l1_loss"], {"ignore_value": ignore_value})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
+@takes_options
 def huber_loss(
     input: Any,
     target: Any,
@@ -134,10 +148,11 @@ def huber_loss(
     >>> float(huber_loss([0.5, 3.0], [0.0, 0.0], reduction="sum"))
     2.625
     """
-    task = task_for("huber_loss", {"ignore_value": ignore_value, "delta": delta})
+    task = task_for(CATALOGUE["huber_loss"], {"ignore_value": ignore_value, "delta": delta})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
+@takes_options
 def binary_cross_entropy(
     input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
 ) -> Loss:
@@ -146,10 +161,11 @@ def binary_cross_entropy(
     >>> round(float(binary_cross_entropy([0.25, 0.5], [0, 2], ignore_value=2)), 4)
     0.2877
     """
-    task = task_for("binary_cross_entropy", {"ignore_value": ignore_value})
+    task = task_for(CATALOGUE["binary_cross_entropy"], {"ignore_value": ignore_value})
     return evaluate(task, {"input": input, "target": target}, options)
 
 
+@takes_options
 def binary_cross_entropy_with_logits(
     input: Any,
     target: Any,
@@ -169,11 +185,13 @@ def binary_cross_entropy_with_logits(
     if not isinstance(pos_weight, numbers.Number):
         operands["pos_weight"], pos_weight = pos_weight, 1.0
     task = task_for(
-        "binary_cross_entropy_with_logits", {"ignore_value": ignore_value, "pos_weight": pos_weight}
+        CATALOGUE["binary_cross_entropy_with_logits"],
+        {"ignore_value": ignore_value, "pos_weight": pos_weight},
     )
     return evaluate(task, operands, options)
 
 
+@takes_options
 def sigmoid_focal_loss(
     input: Any,
     target: Any,
@@ -191,11 +209,13 @@ def sigmoid_focal_loss(
     0.1733
     """
     task = task_for(
-        "sigmoid_focal_loss", {"ignore_value": ignore_value, "alpha": alpha, "gamma": gamma}
+        CATALOGUE["sigmoid_focal_loss"],
+        {"ignore_value": ignore_value, "alpha": alpha, "gamma": gamma},
     )
     return evaluate(task, {"input": input, "target": target}, options)
 
 
+@takes_options
 def masked_mean(
     input: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
 ) -> Loss:
@@ -204,7 +224,7 @@ def masked_mean(
     >>> float(masked_mean([1.0, 2.0, 9.0], ignore_value=9))
     1.5
     """
-    task = task_for("masked_mean", {"ignore_value": ignore_value})
+    task = task_for(CATALOGUE["masked_mean"], {"ignore_value": ignore_value})
     return evaluate(task, {"input": input}, options)
 
 
@@ -220,12 +240,21 @@ def pointwise_loss(function: Callable[[float, float], tuple[float, float]]) -> C
     >>> float(cubic([2.0, 5.0], [0.0, -1.0], ignore_value=-1))
     8.0
     """
-    formula = from_user(function)
+    function = getattr(function, "py_func", function)  # it may be wrapped by numba.njit
+    if not inspect.isfunction(function):
+        raise TypeError(f"pointwise_loss needs a Python function, not {type(function).__name__}.")
+    try:
+        inspect.signature(function).bind(0.0, 0.0)
+    except TypeError:
+        raise TypeError(
+            f"pointwise_loss: {function.__name__} must take two scalars, the input and the target."
+        ) from None
+    formula = Formula(function.__name__, "pointwise", "user", function=function)
 
     def loss(
         input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
     ) -> Loss:
-        task = Task(formula, ignored_values(ignore_value))
+        task = task_for(formula, {"ignore_value": ignore_value})
         return evaluate(task, {"input": input, "target": target}, options)
 
     # Not functools.wraps, after which help() would show the scalar function's signature.

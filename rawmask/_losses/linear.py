@@ -13,15 +13,15 @@ from rawmask._arrays.device import Array, on_device
 from rawmask._arrays.dtypes import FLOAT64
 from rawmask._arrays.errors import DataError, ShapeError
 from rawmask._arrays.placement import beside, float_dtype, namespace
-from rawmask._autodiff.tape import record
+from rawmask._autodiff.tape import new_node
 from rawmask._autodiff.variable import is_watched, value_of
 from rawmask._losses.evaluate import REFUSALS, gather, make_call, named
 from rawmask._losses.functions import labelled_operands
 from rawmask._losses.masks import absent_input
 from rawmask._losses.projection import Multiply, Projection
 from rawmask._losses.result import Loss, mean_value
-from rawmask._problem.call import Call, Task
-from rawmask._problem.catalogue import task_for
+from rawmask._problem.call import Call
+from rawmask._problem.catalogue import CATALOGUE, Task, task_for
 from rawmask._problem.options import MEANS, VALUE_OPTIONS, IgnoreIndex, ValueOptions, integer
 from rawmask._problem.record import MASKED, summary_field
 from rawmask._problem.shapes import check_vector
@@ -46,14 +46,15 @@ def linear_cross_entropy(
     """`cross_entropy(input @ linear_weight.T + linear_bias, target)`, without the logits.
 
     Only kept rows are multiplied, a chunk at a time. A GPU can skip the others only if it is
-    given `max_kept`, an upper bound on their number. Gradients come through the tape.
+    given `max_kept`, an upper bound on their number. Gradients come through the tape, not
+    from `grad`. It takes `mask`, `sample_weight`, `reduction`, `denominator`, `empty`, `backend`.
 
     >>> loss = linear_cross_entropy([[1.0], [float("nan")]], [[2.0], [2.0]], [0, -100])
     >>> round(float(loss), 4)
     0.6931
     """
     task = task_for(
-        "cross_entropy",
+        CATALOGUE["cross_entropy"],
         {"ignore_index": ignore_index, "label_smoothing": label_smoothing, "z_loss": z_loss},
     )
     factors = {"input": input, "linear_weight": linear_weight}
@@ -78,7 +79,7 @@ def linear_cross_entropy(
             found = call.run(wanted, upstream)[1]
         return [found.get(name) for name in names]
 
-    loss._node = record(list(factors.values()), loss.dtype, backward)
+    loss._node = new_node(list(factors.values()), loss.dtype, backward)
     return loss
 
 

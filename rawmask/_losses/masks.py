@@ -9,9 +9,8 @@ from rawmask._arrays.dtypes import FLOAT64, INTEGERS, native
 from rawmask._arrays.errors import ShapeError
 from rawmask._arrays.placement import as_array, beside, namespace
 from rawmask._autodiff.variable import value_of
-from rawmask._backends.jit.formulas import CROSS_ENTROPY, IDENTITY
 from rawmask._losses.evaluate import REFUSALS, gather, make_call, named
-from rawmask._problem.call import Task
+from rawmask._problem.catalogue import CATALOGUE, Task
 from rawmask._problem.options import (
     VALUE_OPTIONS,
     IgnoreIndex,
@@ -84,7 +83,11 @@ def denominator(
     """
     operands = {"target": target} | ({} if class_weight is None else {"class_weight": class_weight})
     options = {"mask": mask, "sample_weight": sample_weight, "reduction": reduction}
-    task = Task(IDENTITY) if class_weight is None else Task(CROSS_ENTROPY, axis=-1)
+    task = (
+        Task(CATALOGUE["masked_mean"])
+        if class_weight is None
+        else Task(CATALOGUE["cross_entropy"], axis=-1)
+    )
     try:
         arrays, settings, backend = gather(task, operands, options, VALUE_OPTIONS)
         target = arrays["target"]

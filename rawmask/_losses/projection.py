@@ -18,7 +18,7 @@ from rawmask._backends import Backend
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._losses.evaluate import make_call
 from rawmask._losses.functions import labelled_operands
-from rawmask._problem.call import Task
+from rawmask._problem.catalogue import Task
 from rawmask._problem.options import Settings
 from rawmask._problem.record import MASKED
 
@@ -145,7 +145,7 @@ class Projection:
 
     def _float16_boost(self, gains: Array) -> Array:
         """What brings the logits' gradient, whatever it is, up to about 2^10 at the most."""
-        xp, (_, z_loss) = self.xp, self.task.parameters
+        xp, z_loss = self.xp, self.task.parameters[1]
         bound = 1 + 2**10 * z_loss
         for factor in (gains, self.class_weight):
             if factor is not None:

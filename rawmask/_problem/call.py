@@ -7,7 +7,7 @@ has its shapes checked, and then finds the problem that the other sizes have.
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import INTEGERS, DType, arithmetic_dtype
 from rawmask._arrays.errors import ShapeError
 from rawmask._arrays.placement import address_of
-from rawmask._backends.jit.formulas import Formula
-from rawmask._problem import shapes as _shapes
+from rawmask._problem import shapes
+from rawmask._problem.catalogue import Formula, Task
 from rawmask._problem.layout import (
     Layout,
     Shape,
@@ -27,20 +27,11 @@ from rawmask._problem.layout import (
     without,
 )
 from rawmask._problem.options import MEANS, Settings
-from rawmask._problem.record import CALL, WORD_OF, Words, with_numbers, words_of
+from rawmask._problem.record import CALL, PARAMETER_ARRAYS, WORD_OF, Words, with_numbers, words_of
 
 # Up to this many classes, a backward pass computes a row's statistics again. That moves fewer
 # bytes than saving them.
 SHORT_ROW = 96
-
-
-class Task(NamedTuple):
-    """What a public function asks for, apart from its arrays and the common options."""
-
-    formula: Formula
-    sentinels: tuple[float, ...] = ()
-    axis: int | None = None  # None for a pointwise loss
-    parameters: tuple[float, float] = (0.0, 0.0)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -94,7 +85,7 @@ Described = tuple[Problem, Shape, int, int]
 def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType]) -> Described:
     """Each array is given by its name, shape, strides and dtype. The input comes first."""
     input = arrays[0][1]
-    axis = None if task.axis is None else _shapes.class_axis(input, task.axis)
+    axis = None if task.axis is None else shapes.class_axis(input, task.axis)
     positions = without(input, axis)
     size = length = math.prod(positions)
     if reduction == "sequence_mean":
@@ -119,23 +110,23 @@ def _checked(
     if name == "target" and task.formula.has_labels:
         assert axis is not None
         _check_label_dtype(shape, dtype, input)
-        _shapes.check_labels(input, shape, axis)
+        shapes.check_labels(input, shape, axis)
     elif name in ("target", "gradient"):
-        _shapes.check_same(input, shape)
+        shapes.check_same(input, shape)
         return axis
     elif name == "class_weight":
         assert axis is not None
-        _shapes.check_vector(name, shape, input[axis], "class")
+        shapes.check_vector(name, shape, input[axis], "class")
         return 0
-    elif name == "pos_weight":
+    elif name in PARAMETER_ARRAYS:
         if shape not in ((), positions):
             last = positions[-1] if positions else 1
-            _shapes.check_vector(name, shape, last, "index of the last axis")
+            shapes.check_vector(name, shape, last, "index of the last axis")
     elif name == "denominator":
         if shape:
             raise ShapeError(f"denominator has shape {shape}; expected one number.")
     elif name != "upstream":
-        _shapes.check_per_position(name, shape, positions)
+        shapes.check_per_position(name, shape, positions)
     return None
 
 
@@ -170,7 +161,8 @@ def _problem(
     call["classes"], call["has_labels"] = classes, formula.has_labels
     call["averages"], call["keeps_all"] = reduction in MEANS, keeps_all and reduction == "mean"
     with np.errstate(over="ignore"):
-        call["parameters"] = call["parameters32"] = task.parameters
+        for name, values in (("parameters", task.parameters), ("transform", task.transform)):
+            call[name][: len(values)] = call[f"{name}32"][: len(values)] = values
     if task.sentinels:
         patterns = sentinel_bits(task.sentinels, layouts["target"].dtype)
         call["sentinel_count"] = len(patterns)

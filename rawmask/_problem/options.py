@@ -1,16 +1,18 @@
 """The keyword options that every loss takes, and the checks of those that are not arrays."""
 
 import difflib
+import inspect
 import math
 import numbers
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
 from rawmask._arrays.dtypes import is_float
 from rawmask._arrays.errors import integer
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Reduction = Literal["mean", "sum", "none", "sequence_mean"]
 IgnoreIndex = int | tuple[int, ...] | None
 IgnoreValue = float | tuple[float, ...] | None
@@ -145,3 +147,13 @@ def _sentinels(name: str, value: Any) -> tuple[Any, ...]:
             "For more, build a mask, for example with ~np.isin(target, values)."
         )
     return values
+
+
+def documenting(options: str) -> Callable[[Function], Function]:
+    """A decorator that adds what `**options` stands for to a docstring."""
+
+    def decorate(function: Function) -> Function:
+        function.__doc__ = f"{inspect.getdoc(function)}\n\n{inspect.cleandoc(options)}"
+        return function
+
+    return decorate

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rawmask._arrays.device import Array
+from rawmask._problem.catalogue import PARAMETERS
 
-MAX_AXES = 8
+MAX_AXES, MAX_PARAMETERS = 8, 4
 
 # How an operand's bits are to be read. Booleans are UNSIGNED.
 UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(6)
@@ -43,8 +44,10 @@ OPERAND = _record(
     ("strides", "i8", (MAX_AXES,)),  # in bytes
 )
 
+# An array with a value of a formula's first parameter goes by that parameter's name.
+PARAMETER_ARRAYS = tuple(name for name, x in PARAMETERS.items() if x.allows_array)
 INPUTS = (
-    "input", "target", "mask", "sample_weight", "class_weight", "pos_weight", "denominator",
+    "input", "target", "mask", "sample_weight", "class_weight", *PARAMETER_ARRAYS, "denominator",
     "upstream",
 )  # fmt: skip
 
@@ -54,7 +57,7 @@ CALL = _record(
     ("mask", OPERAND),
     ("sample_weight", OPERAND),
     ("class_weight", OPERAND),
-    ("pos_weight", OPERAND),  # replaces the first parameter, position by position
+    ("parameter", OPERAND),  # replaces the first parameter, position by position
     ("denominator", OPERAND),
     ("upstream", OPERAND),
     ("gradient", OPERAND),
@@ -82,10 +85,12 @@ CALL = _record(
     ("sentinel_count", "i8"),
     ("sentinels", "u8", (9,)),  # as the target's bits; a sentinel of 0.0 brings -0.0 along
     ("ignores_nan", "i8"),
-    ("parameters", "f8", (2,)),  # the formula's
-    ("parameters32", "f4", (2,)),  # so that no GPU loop has to convert them
+    ("parameters", "f8", (MAX_PARAMETERS,)),  # the formula's
+    ("transform", "f8", (2,)),  # of the logits: `inner` and `outer`
+    ("parameters32", "f4", (MAX_PARAMETERS,)),  # so that no GPU loop has to convert them
+    ("transform32", "f4", (2,)),
     # How the backend divides the work, from here to the end.
-    ("replay", "i8"),  # a backward pass: write the gradient, and nothing else
+    ("is_backward", "i8"),  # a backward pass: write the gradient, and nothing else
     ("chunk", "i8"),  # positions in one partial sum on the CPU; a piece of a row on a GPU
     ("counting_chunk", "i8"),  # positions that are counted together
     # On the CPU only.
@@ -95,8 +100,8 @@ CALL = _record(
     ("counting_pieces", "i8"),  # that a sequence is split into
     ("counts_in_vectors", "i8"),  # only a byte mask can drop a position, and it is aligned
     ("pieces", "i8"),  # that a row is split into
-    ("team", "i8"),  # threads that share a row
-    ("cache_bytes", "i8"),  # shared memory for each team; in cross_entropy.cu, for each thread
+    ("group", "i8"),  # threads that share a row
+    ("cache_bytes", "i8"),  # shared memory for each group; in cross_entropy.cu, for each thread
     ("vectorised", "i8"),  # the layouts allow 16-byte accesses
 )
 
@@ -123,7 +128,8 @@ PARTIAL_WORDS = PARTIAL.itemsize // 8
 # operand's first word is its address.
 Words: TypeAlias = "array.array[int]"
 WORD_OF = {name: offset // 8 for name, (_, offset) in CALL.fields.items()}
-SCHEDULE = slice(WORD_OF["replay"], None)
+WORD_OF |= dict.fromkeys(PARAMETER_ARRAYS, WORD_OF["parameter"])
+SCHEDULE = slice(WORD_OF["is_backward"], None)
 _NUMBERS, _NUMBERS_OFFSET = struct.Struct("qqddd"), 8 * WORD_OF["positions"]
 
 
@@ -134,7 +140,7 @@ def words_of(record: np.ndarray) -> Words:
 def schedule(**fields: int) -> Words:
     """The words for `record[SCHEDULE]`."""
     return array.array(
-        "q", [fields.get(name, 0) for name in CALL.names[CALL.names.index("replay") :]]
+        "q", [fields.get(name, 0) for name in CALL.names[CALL.names.index("is_backward") :]]
     )
 
 

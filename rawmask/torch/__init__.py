@@ -1,7 +1,6 @@
 """rawmask's losses on tensors, with PyTorch's autograd.
 
-Those that `torch.nn.functional` has too take its arguments and conventions. Every loss also takes
-`mask`, `sample_weight`, `denominator`, `empty`, `backend` and `group`.
+Those that `torch.nn.functional` has too take its arguments and conventions.
 """
 
 import math
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rawmask._problem.options import IgnoreIndex, IgnoreValue
+from rawmask._problem.options import IgnoreIndex, IgnoreValue, documenting
 from rawmask._problem.shapes import class_axis
 from rawmask.torch._dispatch import require_tensors, run, run_linear
 
@@ -29,6 +28,15 @@ __all__ = [
     "soft_cross_entropy",
 ]
 
+_takes_options = documenting("""
+    Options of every loss (docs/pytorch.md has the details):
+        mask: True keeps a position. What is masked may hold anything.
+        sample_weight: a weight for each position; 0 masks it.
+        reduction: may also be "sequence_mean".
+        denominator, empty: what a mean divides by instead, and its value for a divisor of 0.
+        group: a process group, over whose ranks the divisor is added up.
+        backend: "cpu", "cupy" or "numba-cuda". By default it follows the tensors.
+    """)
 _NAN_IF_EMPTY = {"empty": math.nan}
 
 
@@ -83,6 +91,7 @@ def _weighted_pointwise(
     return _pointwise(name, input, own, options, weight)
 
 
+@_takes_options
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -126,6 +135,7 @@ def cross_entropy(
     return _pointwise("soft_cross_entropy", input, own | {"target": target}, options)
 
 
+@_takes_options
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -162,6 +172,7 @@ def linear_cross_entropy(
     return _in_pytorchs_dtype(value, input, linear_weight)
 
 
+@_takes_options
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -179,6 +190,7 @@ def mse_loss(
     return _weighted_pointwise("mse_loss", input, weight, own, options)
 
 
+@_takes_options
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -196,6 +208,7 @@ def l1_loss(
     return _weighted_pointwise("l1_loss", input, weight, own, options)
 
 
+@_takes_options
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -211,6 +224,7 @@ def huber_loss(
     return _pointwise("huber_loss", input, own | {"uncounted_weight": weight}, options, weight)
 
 
+@_takes_options
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -229,6 +243,7 @@ def binary_cross_entropy(
     return _pointwise("binary_cross_entropy", input, own, options)
 
 
+@_takes_options
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -251,6 +266,7 @@ def binary_cross_entropy_with_logits(
     return _pointwise("binary_cross_entropy_with_logits", input, own, options)
 
 
+@_takes_options
 def focal_loss(
     input: Tensor,
     target: Tensor,
@@ -267,6 +283,7 @@ def focal_loss(
     return run("focal_loss", input, own | {"class_weight": class_weight, "gamma": gamma}, options)
 
 
+@_takes_options
 def soft_cross_entropy(
     input: Tensor, target: Tensor, *, axis: int = -1, reduction: str = "mean", **options: Any
 ) -> Tensor:
@@ -275,6 +292,7 @@ def soft_cross_entropy(
     return run("soft_cross_entropy", input, own, options)
 
 
+@_takes_options
 def kl_divergence(
     input: Tensor, target: Tensor, *, axis: int = -1, reduction: str = "mean", **options: Any
 ) -> Tensor:
@@ -283,6 +301,7 @@ def kl_divergence(
     return run("kl_divergence", input, own, options)
 
 
+@_takes_options
 def sigmoid_focal_loss(
     input: Tensor,
     target: Tensor,
@@ -298,6 +317,7 @@ def sigmoid_focal_loss(
     return run("sigmoid_focal_loss", input, own | {"alpha": alpha, "gamma": gamma}, options)
 
 
+@_takes_options
 def masked_mean(
     input: Tensor, *, ignore_value: IgnoreValue = None, reduction: str = "mean", **options: Any
 ) -> Tensor:

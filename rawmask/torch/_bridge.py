@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rawmask._arrays.device import Array, get_device
-from rawmask._arrays.dtypes import DType
+from rawmask._arrays.dtypes import DType, named_dtype
 from rawmask._arrays.errors import BackendError
 
 _NOTHING_TO_DO = contextlib.nullcontext()
@@ -25,10 +25,7 @@ _storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 @functools.cache
 def numpy_dtype(dtype: torch.dtype) -> DType:
-    name = str(dtype).removeprefix("torch.")
-    if not hasattr(np, name):
-        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16 and float8, and is slow to load)
-    return np.dtype(name)
+    return named_dtype(str(dtype).removeprefix("torch."))
 
 
 @functools.cache

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from rawmask._problem.catalogue import CATALOGUE
 from rawmask._problem.options import MEANS
+from rawmask._problem.record import PARAMETER_ARRAYS
 from rawmask.torch import _operators as operators
 
 _OPTIONS = ("mask", "sample_weight", "denominator", "empty", "backend", "group")
@@ -131,10 +133,10 @@ def _constant(name: str, key: str, value: Any, input: Tensor) -> Any:
 
 
 def _count(name: str, input: Tensor, tensors: dict[str, Any], arguments: dict[str, Any]) -> Tensor:
-    target = input.detach() if name == "masked_mean" else tensors["target"]
-    if name in ("soft_cross_entropy", "kl_divergence"):  # only the positions' shape matters
+    target = tensors.get("target", input.detach())
+    if CATALOGUE[name].is_soft:  # only the positions' shape matters
         target = target.select(arguments["axis"], 0)
-    counted = tensors | {"target": target, "pos_weight": None}
+    counted = tensors | {"target": target} | dict.fromkeys(PARAMETER_ARRAYS)
     settings = {"ignore_index": None} | {
         key: arguments[key] for key in _COUNTING if key in arguments
     }

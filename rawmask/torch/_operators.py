@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import rawmask as rm
+from rawmask._problem.record import PARAMETER_ARRAYS
 from rawmask.torch import _bridge as bridge
 from rawmask.torch._passes import Arguments, LossOnTensors, Tensors, linear, outputs_of, real_dtype
 
-CONSTANTS = ("target", "mask", "sample_weight", "class_weight", "pos_weight", "denominator")
+CONSTANTS = ("target", "mask", "sample_weight", "class_weight", *PARAMETER_ARRAYS, "denominator")
 Constants = list[Tensor | None]  # in that order
 _PLAIN = {Tensor, torch.nn.Parameter}
 

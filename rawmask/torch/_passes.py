@@ -12,8 +12,8 @@ from rawmask._arrays.errors import BackendError
 from rawmask._backends import Backend, choose_backend, saved_arrays
 from rawmask._losses.evaluate import REFUSALS, named
 from rawmask._losses.linear import FACTORS, LinearCall
-from rawmask._problem.call import Call, Described, Task, describe
-from rawmask._problem.catalogue import task_for
+from rawmask._problem.call import Call, Described, describe
+from rawmask._problem.catalogue import CATALOGUE, Task, task_for
 from rawmask._problem.options import VALUE_OPTIONS, Settings, check_options
 from rawmask._problem.record import MAX_AXES, WORD_OF
 from rawmask.torch import _bridge as bridge
@@ -59,7 +59,7 @@ class LossOnTensors:
 
     def __init__(self, name: str, arguments: Arguments, has_denominator: bool) -> None:
         try:
-            self.name, self.task = name, task_for(name, arguments)
+            self.name, self.task = name, task_for(CATALOGUE[name], arguments)
             self.settings = _settings(arguments, has_denominator)
         except REFUSALS as error:
             raise named(name, error) from None
@@ -158,7 +158,7 @@ def linear(
     max_kept: int | None,
 ) -> list[Tensor]:
     """The loss, and the `wanted` factors' gradients in at least float32. The others are empty."""
-    input, task = tensors["input"], task_for("cross_entropy", arguments)
+    input, task = tensors["input"], task_for(CATALOGUE["cross_entropy"], arguments)
     with bridge.beside(input):
         arrays = bridge.arrays_of(tensors)
         options = _options(arguments, arrays.pop("denominator", None))

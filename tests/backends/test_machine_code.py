@@ -5,19 +5,23 @@ import re
 import numpy as np
 import pytest
 
-from rawmask._arrays.device import Grid, Program, get_device
-from rawmask._arrays.dtypes import FLOAT32, FLOAT64, bfloat16
+from rawmask._arrays.device import Program, get_device
+from rawmask._arrays.dtypes import FLOAT32, FLOAT64, named_dtype
 from rawmask._backends import load_backend
 from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel
 from rawmask._backends.gpu.tuning import SETTINGS
-from rawmask._backends.jit import formulas
+from rawmask._backends.jit.binding import bind
+from rawmask._problem.catalogue import CATALOGUE
 from rawmask._problem.record import CALL, OPERAND, PARTIAL, SUMMARY
 from tests import backends
 from tests.emulator import machine_code, toolchain
+from tests.emulator.executable import Grid
 
 pytestmark = pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
-BFLOAT16, FLOAT16 = bfloat16(), np.dtype(np.float16)
+BFLOAT16, FLOAT16 = named_dtype("bfloat16"), np.dtype(np.float16)
+CROSS_ENTROPY = CATALOGUE["cross_entropy"]
+FORMULAS = [*dict.fromkeys(CATALOGUE.values()), CROSS_ENTROPY.smoothed]
 
 
 def long_rows(formula, dtype, gradient=True, shifted=False):
@@ -47,27 +51,26 @@ def kernels_of(formula, dtype):
 
 LOOPS = [
     Kernel("count"),
-    long_rows(formulas.CROSS_ENTROPY, BFLOAT16),
-    images(formulas.CROSS_ENTROPY, BFLOAT16),
-    Kernel("tiles", formulas.CROSS_ENTROPY, BFLOAT16, True),
-    Kernel("rows", formulas.CROSS_ENTROPY, BFLOAT16, True),
-    Kernel("split_rows", formulas.CROSS_ENTROPY, BFLOAT16),
-    Kernel("pointwise", formulas.SQUARED_ERROR, BFLOAT16, True),
+    long_rows(CROSS_ENTROPY, BFLOAT16),
+    images(CROSS_ENTROPY, BFLOAT16),
+    Kernel("tiles", CROSS_ENTROPY, BFLOAT16, True),
+    Kernel("rows", CROSS_ENTROPY, BFLOAT16, True),
+    Kernel("split_rows", CROSS_ENTROPY, BFLOAT16),
+    Kernel("pointwise", CATALOGUE["mse_loss"], BFLOAT16, True),
 ]
 DEMANDING = [
-    long_rows(formulas.SMOOTHED_CROSS_ENTROPY, BFLOAT16),
-    long_rows(formulas.CROSS_ENTROPY, FLOAT32, shifted=True),
-    images(formulas.CROSS_ENTROPY, FLOAT32),
-    Kernel("rows", formulas.CROSS_ENTROPY, BFLOAT16),
-    Kernel("rows", formulas.CROSS_ENTROPY, FLOAT32, True),
-    Kernel("rows", formulas.CROSS_ENTROPY, FLOAT64, True),
-    Kernel("rows", formulas.KL_DIVERGENCE, FLOAT16, True),
-    Kernel("pointwise", formulas.LOGISTIC, FLOAT16, True),
+    long_rows(CROSS_ENTROPY.smoothed, BFLOAT16),
+    long_rows(CROSS_ENTROPY, FLOAT32, shifted=True),
+    images(CROSS_ENTROPY, FLOAT32),
+    Kernel("rows", CROSS_ENTROPY, BFLOAT16),
+    Kernel("rows", CROSS_ENTROPY, FLOAT32, True),
+    Kernel("rows", CROSS_ENTROPY, FLOAT64, True),
+    Kernel("rows", CATALOGUE["kl_divergence"], FLOAT16, True),
+    Kernel("pointwise", CATALOGUE["binary_cross_entropy_with_logits"], FLOAT16, True),
 ]
 EVERY_KERNEL = LOOPS[:1] + [
     kernel
-    for formula in vars(formulas).values()
-    if isinstance(formula, formulas.Formula)
+    for formula in FORMULAS
     for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
     for kernel in kernels_of(formula, dtype)
 ]
@@ -75,7 +78,7 @@ EVERY_KERNEL = LOOPS[:1] + [
 
 def each_kernel(usual):
     def case(name, kernel):
-        formula = kernel.formula and kernel.formula.cpp_name
+        formula = kernel.formula and bind(kernel.formula).__name__
         parts = name, kernel.loop, formula, kernel.dtype, kernel.gradient, *kernel.settings[-1:]
         marks = [] if kernel in usual else [pytest.mark.exhaustive]
         return pytest.param(name, kernel, id="-".join(map(str, parts)), marks=marks)
@@ -128,9 +131,9 @@ def streaming_loops(kernel):
 @pytest.mark.parametrize(
     ("formula", "gradient", "budget"),
     [
-        (formulas.CROSS_ENTROPY, False, 10),
-        (formulas.CROSS_ENTROPY, True, 20),
-        (formulas.SMOOTHED_CROSS_ENTROPY, True, 24),
+        (CROSS_ENTROPY, False, 10),
+        (CROSS_ENTROPY, True, 20),
+        (CROSS_ENTROPY.smoothed, True, 24),
     ],
 )
 def test_instructions_for_each_bfloat16_logit(formula, gradient, budget):
@@ -148,7 +151,7 @@ def loads_in_flight(loop):
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
 def test_a_long_row_has_four_vectors_in_flight(dtype):
-    (scan, _), held = streaming_loops(long_rows(formulas.CROSS_ENTROPY, dtype))
+    (scan, _), held = streaming_loops(long_rows(CROSS_ENTROPY, dtype))
     assert scan.count("LDGSTS") and SETTINGS["cross_entropy"]["ahead"] >= 4  # cp.async
     assert min(map(loads_in_flight, held)) >= 4
 
@@ -156,9 +159,9 @@ def test_a_long_row_has_four_vectors_in_flight(dtype):
 @pytest.mark.parametrize(
     "kernel",
     [
-        images(formulas.CROSS_ENTROPY, FLOAT32, cached=False),
-        images(formulas.CROSS_ENTROPY, BFLOAT16, cached=False, pixels=1),
-        Kernel("rows", formulas.CROSS_ENTROPY, FLOAT32, True),  # beyond 1,024 classes
+        images(CROSS_ENTROPY, FLOAT32, cached=False),
+        images(CROSS_ENTROPY, BFLOAT16, cached=False, pixels=1),
+        Kernel("rows", CROSS_ENTROPY, FLOAT32, True),  # beyond 1,024 classes
     ],
     ids=["vectors", "single pixels", "general"],
 )

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from rawmask._arrays.device import Grid, Program
+from rawmask._arrays.device import Program
 from tests.emulator import arrays, driver, executable, memory
 from tests.emulator.driver import Driver, HostAccess, Stream
-from tests.emulator.executable import KernelFault
+from tests.emulator.executable import Grid, KernelFault
 
 _MAX_DYNAMIC_SHARED, _DEFAULT_SHARED = 8, 48 * 1024
 _CUDA_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}

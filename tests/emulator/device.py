@@ -4,12 +4,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from rawmask._arrays.device import Grid, Properties
+from rawmask._arrays.device import Properties
 from rawmask._problem.record import CALL, INPUTS, WORD_OF
 from tests.emulator import arrays
 from tests.emulator.arrays import DeviceArray
 from tests.emulator.cupy_stand_in import Function, cupy_stand_in
 from tests.emulator.driver import Driver
+from tests.emulator.executable import Grid
 from tests.emulator.memory import Allocation
 
 H100 = Properties(90, 132, shared_per_block=227 * 1024, shared_per_multiprocessor=228 * 1024)

@@ -2,14 +2,21 @@
 
 import ctypes
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
-from rawmask._arrays.device import Grid, Program
+from rawmask._arrays.device import Program
 from tests.emulator import ptx, toolchain
 from tests.emulator.arrays import DeviceArray
 from tests.emulator.memory import Region
 from tests.emulator.translate import translate
+
+
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
 
 
 class KernelFault(AssertionError):

@@ -1,11 +1,11 @@
-"""The CPU backend: count, tally, one loop, finish."""
+"""The CPU backend: a counting pass, then one loop over the kept positions."""
 
 import numpy as np
 
 from rawmask._backends import allocate_saved, allocate_values, new_gradient
 from rawmask._backends.cpu import bad_data, count, threads
-from rawmask._backends.cpu.compiler import kernel
-from rawmask._backends.cpu.plan import Plan, plan_for
+from rawmask._backends.cpu.compiler import compiled
+from rawmask._backends.cpu.plan import CpuPlan, plan_for
 from rawmask._problem.call import Call
 from rawmask._problem.record import SCHEDULE, WORD_OF
 
@@ -37,11 +37,11 @@ class CpuBackend:
 
     def backward(self, call: Call) -> None:
         plan = _start(call, with_gradient=True)
-        call.record[WORD_OF["replay"]] = 1
+        call.record[WORD_OF["is_backward"]] = 1
         _loop(call, plan)
 
 
-def _start(call: Call, with_gradient: bool = False) -> Plan:
+def _start(call: Call, with_gradient: bool = False) -> CpuPlan:
     """Complete the call's arrays and its record."""
     plan, record = plan_for(call.problem, call.size, call.sequences), call.record
     record[SCHEDULE] = plan.schedule
@@ -53,19 +53,19 @@ def _start(call: Call, with_gradient: bool = False) -> Plan:
     return plan
 
 
-def _count(call: Call, plan: Plan) -> int:
+def _count(call: Call, plan: CpuPlan) -> int:
     """Returns 1 + the first bad position, or 0."""
     (address, _), (_, chunks, elements) = call.record.buffer_info(), plan.counting
-    threads.run(kernel(count.count_chunks), address, chunks, elements)
-    return kernel(count.tally)(address, 0, chunks)
+    threads.run(compiled(count.count_chunks), address, chunks, elements)
+    return compiled(count.add_chunks)(address, 0, chunks)
 
 
-def _loop(call: Call, plan: Plan) -> None:
+def _loop(call: Call, plan: CpuPlan) -> None:
     _, chunks, elements = plan.summing
-    threads.run(plan.kernel, call.record.buffer_info()[0], chunks, elements)
+    threads.run(plan.compiled_loop, call.record.buffer_info()[0], chunks, elements)
 
 
-def _loop_and_finish(call: Call, plan: Plan) -> int:
+def _loop_and_finish(call: Call, plan: CpuPlan) -> int:
     """Returns 1 + the first bad position, or 0."""
     _loop(call, plan)
-    return kernel(count.finish)(call.record.buffer_info()[0], 0, plan.summing.number)
+    return compiled(count.add_chunks)(call.record.buffer_info()[0], 1, plan.summing.number)

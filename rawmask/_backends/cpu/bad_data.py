@@ -1,26 +1,14 @@
 """Explaining bad data. The kernels find the first bad position; this says what is wrong there."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rawmask._arrays.dtypes import is_float
-from rawmask._arrays.errors import DataError
+from rawmask._arrays.errors import DataError, Finding
 from rawmask._arrays.placement import as_array
 from rawmask._problem.call import Call
 from rawmask._problem.record import INPUTS
-
-
-class Finding(NamedTuple):
-    loss: str
-    argument: str
-    position: tuple[int, ...]
-    value: Any
-    expected: str
-
-    def __str__(self) -> str:
-        where = f"[{', '.join(map(str, self.position))}]" if self.position else ""
-        return f"{self.loss}: {self.argument}{where} is {self.value!s}; expected {self.expected}"
 
 
 def explain(call: Call, flat_position: int, loss: str) -> DataError:

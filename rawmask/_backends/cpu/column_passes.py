@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 from numba import float64, int32
 
-from rawmask._backends.cpu.intrinsics import multiply_add
+from rawmask._backends.cpu.intrinsics import fill, multiply_add
 from rawmask._backends.cpu.tiles import (
     SPARE,
     TILE,
     contiguous_run,
     fetch_ahead,
-    fill,
     gather,
     read_reals,
     transfer,
@@ -18,9 +17,9 @@ from rawmask._backends.cpu.tiles import (
 from rawmask._backends.cpu.transposition import GROUP, GROUP_ROOM, PITCH, line_of, transpose_group
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.elementary import INFINITY, ZERO, exp
-from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
 from rawmask._backends.jit.operands import class_weight_of, locate
+from rawmask._backends.jit.softmax import weighted_gap
 
 BLOCK = 2**15  # reals
 STRIP = 32  # slots between requests for memory
@@ -30,7 +29,7 @@ CLASSES_PER_SUM = 64
 # The per-slot arrays of a tile lie in one buffer. Knowing how far apart, LLVM needs no run-time
 # checks for aliasing between them.
 _FIELDS = range(0, 12 * PITCH, PITCH)
-MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, SPREAD, LOWEST_WEIGHT = _FIELDS[:7]
+MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOWEST_WEIGHT = _FIELDS[:7]
 LOSS, A, B, LABEL_SLOPE, STATE_SIZE = _FIELDS[7:]
 
 
@@ -86,22 +85,22 @@ def weigh_classes(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     zero, width = storage.real(0), call.tile_width
     sums, spare = local_array(storage.real, STATE_SIZE), local_array(float64, SPARE)
     for i in range(count):
-        state[OTHER_WEIGHT + i] = state[SPREAD + i] = state[LOWEST_WEIGHT + i] = zero
+        state[OTHER_WEIGHT + i] = state[WEIGHTED_GAPS + i] = state[LOWEST_WEIGHT + i] = zero
     for first in range(0, call.classes, CLASSES_PER_SUM):
         for i in range(count):
-            sums[OTHER_WEIGHT + i] = sums[SPREAD + i] = zero
+            sums[OTHER_WEIGHT + i] = sums[WEIGHTED_GAPS + i] = zero
         for j in range(first, min(first + CLASSES_PER_SUM, call.classes)):
             weights = _weights(call, j, tile, spare, formula, storage)
             for i in range(count):
                 weight, is_label = weights[i], labels[i] == int32(j)
-                distance = state[MAXIMUM + i] - block[j * width + i] + formula.offset(weight)
-                sums[SPREAD + i] += times(weight, distance)
+                gap = state[MAXIMUM + i] - block[j * width + i]
+                sums[WEIGHTED_GAPS + i] += weighted_gap(weight, gap, formula)
                 sums[OTHER_WEIGHT + i] += zero if is_label else weight
                 state[LABEL_WEIGHT + i] = weight if is_label else state[LABEL_WEIGHT + i]
                 state[LOWEST_WEIGHT + i] = weight if weight < zero else state[LOWEST_WEIGHT + i]
         for i in range(count):
             state[OTHER_WEIGHT + i] += sums[OTHER_WEIGHT + i]
-            state[SPREAD + i] += sums[SPREAD + i]
+            state[WEIGHTED_GAPS + i] += sums[WEIGHTED_GAPS + i]
 
 
 @inline

@@ -20,16 +20,16 @@ from rawmask._backends.cpu.column_passes import (
     MAXIMUM,
     OTHER_WEIGHT,
     OTHERS,
-    SPREAD,
     STATE_SIZE,
     STRIP,
+    WEIGHTED_GAPS,
     A,
     B,
     Tile,
 )
-from rawmask._backends.cpu.intrinsics import add_in_any_order
+from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import is_weighted, weigh
-from rawmask._backends.cpu.tiles import TILE, fill, read_float64
+from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.cpu.transposition import GROUP
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
@@ -75,7 +75,7 @@ def _evaluate(call: Record, count: int, state: Pointer, formula: Any) -> None:
             state[OTHERS + i],
             state[LABEL_WEIGHT + i],
             state[OTHER_WEIGHT + i],
-            state[SPREAD + i],
+            state[WEIGHTED_GAPS + i],
         )
         state[LOSS + i], slope = evaluate_row(call, formula, found)
         state[A + i], state[B + i], state[LABEL_SLOPE + i] = slope.a, slope.b, slope.label
@@ -166,7 +166,7 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
 
             if kept:
                 _compute(call, tile, formula, storage)
-            if call.slopes and not call.replay:
+            if call.slopes and not call.is_backward:
                 _save_slopes(call, tile)
             partial.total += _weigh_results(tile, weights, gains, scale)
             if formula.is_soft and not partial.invalid:

@@ -1,26 +1,25 @@
 """Compiling the CPU loops, once for each formula and storage type, through Numba's disk cache."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import llvmlite.binding as llvm
-import numba
 from numba import types
 
 from rawmask._backends.cpu import vector_math  # noqa: F401 (gives `exp` and `log` their bodies)
-from rawmask._backends.jit import Static, source_digest
-from rawmask._backends.jit.formulas import Formula
+from rawmask._backends.jit import Static, cpu_internals, source_digest
+from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL, record_at
-from rawmask._backends.jit.user_formulas import uncompilable
+from rawmask._problem.catalogue import Formula
 
 # Takes the address of a CALL record, and a range of chunks. It releases the GIL.
-Kernel = Callable[[int, int, int], Any]
+Compiled = Callable[[int, int, int], Any]
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _NOTHING = Static("any")
-_unlinked: list[Callable[[], None]] = []
-_keep_alive: list[Any] = []
+_unlinked: dict[str, tuple[Callable[..., Any], Any]] = {}
 
 
 def shared(signature: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -31,51 +30,50 @@ def shared(signature: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def decorate(function: Callable[..., Any]) -> Any:
         symbol = f"rawmask_{function.__name__}"
-
-        def link() -> None:
-            function.__qualname__ = f"{symbol}_{source_digest()}"  # names its cache file
-            compiled = _cached_if_possible(
-                lambda cache: numba.cfunc(signature, cache=cache, error_model="numpy")(function)
-            )
-            _keep_alive.append(compiled)
-            llvm.add_symbol(symbol, compiled.address)
-
-        _unlinked.append(link)
+        function.__qualname__ = f"{symbol}_{source_digest()}"  # names its cache file
+        _unlinked[symbol] = function, signature
         return types.ExternalFunction(symbol, signature)
 
     return decorate
 
 
 @functools.cache
-def kernel(loop: Callable[..., Any], formula: Any = _NOTHING, storage: Any = _NOTHING) -> Kernel:
+def compiled(
+    loop: Callable[..., Any], formula: Formula | None = None, storage: Any = _NOTHING
+) -> Compiled:
     """`loop(call, first, last, formula, storage)` as a function that Python can call."""
+    bound, is_users = bind(formula) if formula else _NOTHING, bool(formula and formula.function)
 
     def entry(call: int, first: int, last: int) -> Any:
-        return loop(record_at(call, CALL), first, last, formula, storage)
+        return loop(record_at(call, CALL), first, last, bound, storage)
 
     # Numba names cache files and symbols after this, so it must differ between kernels.
-    entry.__qualname__ = f"{loop.__name__}_{formula.__name__}_{storage.__name__}"
-    is_users = isinstance(formula, Formula) and not formula.is_builtin
-
-    def build(cache: bool) -> Kernel:
-        dispatcher = numba.njit(nogil=True, cache=cache and not is_users, **_OPTIONS)(entry)
-        _keep_alive.append(dispatcher)
-        return dispatcher.compile((types.int64,) * 3)
-
-    with numba.core.compiler_lock.global_compiler_lock:
-        while _unlinked:
-            _unlinked[0]()
-            del _unlinked[0]
+    entry.__qualname__ = f"{loop.__name__}_{bound.__name__}_{storage.__name__}"
+    with cpu_internals.compiler_lock, _without_cycle_collector():
+        for symbol in list(_unlinked):
+            cpu_internals.link(symbol, *_unlinked[symbol], _announce)
+            del _unlinked[symbol]
         try:
-            return _cached_if_possible(build)
+            return cpu_internals.build(entry, (types.int64,) * 3, not is_users, _announce)
         except Exception as error:  # Numba's errors have no common base
             if is_users:
                 raise uncompilable(formula, error) from None
             raise
 
 
-def _cached_if_possible(build: Callable[[bool], Any]) -> Any:
+@functools.cache  # once is enough
+def _announce() -> None:
+    if sys.stderr and sys.stderr.isatty():
+        print("rawmask: compiling for this CPU, which takes a few seconds", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _without_cycle_collector() -> Iterator[None]:
+    """It would scan Numba's many new objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        return build(True)
-    except (RuntimeError, OSError):  # no folder can be written, or the disk is full
-        return build(False)
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

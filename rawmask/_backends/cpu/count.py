@@ -1,12 +1,12 @@
-"""The counting pass, and the two short sums that open and close a call's summary."""
+"""The counting pass, and the short sum over the chunks that follows each pass."""
 
 from typing import Any
 
 from numba import float64, int32, uint8
 
-from rawmask._backends.cpu.intrinsics import add_in_any_order
+from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import select
-from rawmask._backends.cpu.tiles import TILE, fill, read_float64
+from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.jit import Pointer, Record, inline
 from rawmask._backends.jit.intrinsics import SUMMARY, local_array, pointer, record_at
 from rawmask._backends.jit.operands import class_weight_of, quotient
@@ -87,23 +87,17 @@ def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any
 
 
 @inline
-def tally(call: Record, first: int, last: int, formula: Any, storage: Any) -> int:
-    weight, count, invalid = 0.0, 0, 0
-    for chunk in range(last):
+def add_chunks(call: Record, has_losses: int, chunks: int, formula: Any, storage: Any) -> int:
+    """Write the summary, after the counting pass or after the loop. Returns its `invalid`."""
+    summary = record_at(call.summary, SUMMARY)
+    total, weight, count, invalid = 0.0, 0.0, 0, 0
+    for chunk in range(chunks):
         partial = partial_at(call, chunk)
-        weight, count = weight + partial.weight, count + partial.count
+        total, weight, count = total + partial.total, weight + partial.weight, count + partial.count
         invalid = invalid or partial.invalid
-    write_summary(call, 0.0, weight, count, invalid)
-    return invalid
-
-
-@inline
-def finish(call: Record, first: int, last: int, formula: Any, storage: Any) -> int:
-    summary, total, invalid = record_at(call.summary, SUMMARY), 0.0, 0
-    for chunk in range(last):
-        partial = partial_at(call, chunk)
-        total, invalid = total + partial.total, invalid or partial.invalid
-    if summary.invalid:
-        invalid = min(summary.invalid, invalid or summary.invalid)
-    write_summary(call, total, summary.weight, summary.count, invalid)
+    if has_losses:
+        weight, count = summary.weight, summary.count
+        if summary.invalid and not 0 < invalid < summary.invalid:
+            invalid = summary.invalid
+    write_summary(call, total if has_losses else 0.0, weight, count, invalid)
     return invalid

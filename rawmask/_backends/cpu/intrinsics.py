@@ -4,11 +4,11 @@ Fast-math is never switched on for a whole function: it would delete the tests f
 reorder the exact cancellations inside `exp`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -68,7 +68,8 @@ def hardware_float16_bits(typing: Any, value: Any) -> Any:
 def copy_bytes(typing: Any, destination: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         to, start = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_BYTES, _BYTES, ir.IntType(64)])
+        builder.call(memcpy, [to, start, arguments[2], ir.IntType(1)(0)])
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64), generate
@@ -81,7 +82,10 @@ def transpose_square(typing: Any, destinations: Any, sources: Any, like: Any) ->
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.VectorType(context.get_value_type(like.dtype), 4)
         outputs, inputs = (
-            [builder.inttoptr(x, vector.as_pointer()) for x in cgutils.unpack_tuple(builder, four)]
+            [
+                builder.inttoptr(builder.extract_value(four, i), vector.as_pointer())
+                for i in range(4)
+            ]
             for four in arguments[:2]
         )
         lines = [builder.load(x, align=1, typ=vector) for x in inputs]
@@ -101,13 +105,59 @@ def prefetch(typing: Any, address: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         word = ir.IntType(32)
-        function = cgutils.get_or_insert_function(
-            builder.module,
-            ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word]),
-            "llvm.prefetch.p0",
-        )
+        prototype = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=prototype)
         read, keep_in_l2, data = word(0), word(2), word(1)
         builder.call(function, [builder.inttoptr(arguments[0], _BYTES), read, keep_in_l2, data])
         return context.get_dummy_value()
 
     return types.void(types.int64), generate
+
+
+def _for_each(builder: Any, count: Any, body: Callable[[Any], Any]) -> None:
+    before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(builder.icmp_signed(">", count, count.type(0)), loop, after)
+    builder.position_at_end(loop)
+    index = builder.phi(count.type)
+    index.add_incoming(count.type(0), before)
+    body(index)
+    following = builder.add(index, count.type(1), flags=["nsw"])
+    index.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed("<", following, count), loop, after)
+    builder.position_at_end(after)
+
+
+# These two loops are needed for many types. In Python, compiling each would take Numba 20 to 60 ms.
+
+
+@intrinsic
+def fill(typing: Any, tile: Any, count: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, count, value = arguments
+        _for_each(builder, count, lambda i: builder.store(value, builder.gep(to, [i])))
+        return context.get_dummy_value()
+
+    return types.void(tile, types.int64, tile.dtype), generate
+
+
+@intrinsic
+def convert(typing: Any, out: Any, out_step: Any, source: Any, step: Any, count: Any) -> Any:
+    """Copy elements from one pointer's type to another's. The steps are in bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, to_step, from_, step, count = arguments
+
+        def element(pointer: Any, step: Any, i: Any) -> Any:
+            moved = builder.gep(builder.bitcast(pointer, _BYTES), [builder.mul(i, step)])
+            return builder.bitcast(moved, pointer.type)
+
+        def copy(i: Any) -> None:
+            value = builder.load(element(from_, step, i))
+            builder.store(
+                context.cast(builder, value, source.dtype, out.dtype), element(to, to_step, i)
+            )
+
+        _for_each(builder, count, copy)
+        return context.get_dummy_value()
+
+    return types.void(out, types.int64, source, types.int64, types.int64), generate

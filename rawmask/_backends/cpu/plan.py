@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from rawmask._backends.cpu import columns, pointwise, rows
-from rawmask._backends.cpu.compiler import Kernel, kernel
+from rawmask._backends.cpu.compiler import Compiled, compiled
 from rawmask._backends.cpu.storage import STORAGES
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.rounding import divide_up, round_up
@@ -28,13 +28,15 @@ class Chunks(NamedTuple):
         return cls(size, divide_up(positions, size), positions * elements_each)
 
 
-class Plan:
+class CpuPlan:
     def __init__(self, problem: Problem, size: int, sequences: int) -> None:
         self.problem, classes = problem, problem.classes
         along_classes = all(problem.layouts[x].has_contiguous_rows for x in ("input", "gradient"))
         if not classes:
             self.loop, tile_width = pointwise.pointwise, TILE
-        elif classes > (SHORT_ROW if along_classes else columns.MAX_CLASSES):
+        elif problem.formula.transform or classes > (
+            SHORT_ROW if along_classes else columns.MAX_CLASSES
+        ):
             self.loop, tile_width = rows.rows, 1
         else:  # a short row alone does not fill the vectors
             self.loop, tile_width = columns.columns, columns.tile_width(classes)
@@ -48,8 +50,8 @@ class Plan:
         )
 
     @functools.cached_property
-    def kernel(self) -> Kernel:
-        return kernel(self.loop, self.problem.formula, STORAGES[self.problem.dtype.name])
+    def compiled_loop(self) -> Compiled:
+        return compiled(self.loop, self.problem.formula, STORAGES[self.problem.dtype.name])
 
 
-plan_for = functools.lru_cache(maxsize=512)(Plan)
+plan_for = functools.lru_cache(maxsize=512)(CpuPlan)

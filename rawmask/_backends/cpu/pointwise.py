@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import float64, int32, uint8
 
-from rawmask._backends.cpu.intrinsics import add_in_any_order
+from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import is_weighted, select, weigh
 from rawmask._backends.cpu.tiles import (
     PART,
@@ -12,7 +12,6 @@ from rawmask._backends.cpu.tiles import (
     TILE,
     contiguous_run,
     fetch_ahead,
-    fill,
     read_reals,
     transfer,
 )
@@ -32,7 +31,7 @@ def _fetch_next(operand: Record, position: int) -> None:
 
 @interleaved
 def _apply_formula(
-    formula: Any, storage: Any, begin: int, end: int, tile: tuple[Pointer, ...], second: Any
+    formula: Any, storage: Any, begin: int, end: int, tile: tuple[Pointer, ...], parameters: Any
 ) -> Any:
     """The hot loop. Masked elements are computed too, then replaced: that way it vectorises."""
     # `firsts` holds the formula's first parameter, which may differ between positions.
@@ -42,7 +41,7 @@ def _apply_formula(
         x, y, first, gain = storage.widen(inputs[i]), targets[i], firsts[i], gains[i]
         is_kept, loss, slope = states[i] == KEPT, zero, zero
         if formula.is_builtin or is_kept:  # a user's function may not survive what is masked
-            loss, slope = formula.function(x, y, (first, second))
+            loss, slope = formula.function(x, y, (first, *parameters[1:]))
         losses[i] = loss = loss if is_kept else zero
         total = add_in_any_order(total, loss)
         gradients[i] = storage.narrow(slope * gain if is_kept else zero)
@@ -91,8 +90,8 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
     scale = gradient_scale(call)
     fill(gains, TILE, real(scale * real_or(call.upstream, 0, 1.0)))
     firsts = pointer(address_of(spare_firsts), real)
-    parameter, second = parameters_of(call, real)
-    fill(firsts, TILE, parameter)
+    parameters = parameters_of(call, real)
+    fill(firsts, TILE, parameters[0])
 
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
@@ -117,8 +116,8 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
             targets = gains  # any numbers will do for a formula that has no target
             if formula.has_target:
                 targets = read_reals(call.target, 0, start, count, spare_targets, storage)
-            if call.pos_weight.address:
-                firsts = read_reals(call.pos_weight, 0, start, count, spare_firsts, storage)
+            if call.parameter.address:
+                firsts = read_reals(call.parameter, 0, start, count, spare_firsts, storage)
             if is_weighted(call):
                 weigh(call, start, count, weights, wide_gains)
                 for i in range(count):
@@ -131,7 +130,7 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
                 _fetch_next(call.target, start + TILE + part)
                 _fetch_next(call.mask, start + TILE + part)
                 stop = min(part + PART, count)
-                total += _apply_formula(formula, storage, part, stop, tile, second)
+                total += _apply_formula(formula, storage, part, stop, tile, parameters)
 
             if is_weighted(call):
                 partial.total += _weighted_sum(count, states, weights, losses)

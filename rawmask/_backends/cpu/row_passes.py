@@ -4,17 +4,18 @@ from typing import Any, NamedTuple
 
 from numba import float64, int32
 
-from rawmask._backends.cpu.intrinsics import add_in_any_order, larger, multiply_add
-from rawmask._backends.cpu.tiles import PART, SPARE, TILE, as_reals, copy_strided, fetch_ahead, fill
+from rawmask._backends.cpu.intrinsics import add_in_any_order, fill, larger, multiply_add
+from rawmask._backends.cpu.tiles import PART, SPARE, TILE, as_reals, copy_strided, fetch_ahead
 from rawmask._backends.jit import Pointer, Real, Record, inline, interleaved
 from rawmask._backends.jit.elementary import INFINITY, exp
-from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
+from rawmask._backends.jit.logits import Transform, logit_of, transform_of
 from rawmask._backends.jit.operands import class_weight_of, load_real, locate
-from rawmask._backends.jit.softmax import Slope, Statistics
+from rawmask._backends.jit.softmax import Slope, Statistics, weighted_gap
 
 KEPT_TERMS = 2**16  # exponentials that are kept for the gradient; later ones are computed again
-TERMS_AND_SPARE = KEPT_TERMS + TILE
+SLOPES = KEPT_TERMS + TILE + 48  # from a term to its logit's slope, which a transform has
+TERMS_AND_SPARE = 2 * SLOPES
 
 
 class Visit(NamedTuple):
@@ -57,7 +58,10 @@ def _weights(
 
 @inline
 def row_maximum(call: Record, logits: int, storage: Any) -> Real:
-    """A NaN may go unnoticed here, but not in the sum of the exponentials."""
+    """Of the stored numbers, which every transform keeps in order.
+
+    A NaN may go unnoticed here, but not in the sum of the exponentials.
+    """
     best, spare = storage.real(-INFINITY), local_array(storage.element, TILE)
     for start in range(0, call.classes, TILE):
         count = min(TILE, call.classes - start)
@@ -88,12 +92,22 @@ def _terms_at(terms: Pointer, start: int) -> Pointer:
 
 @interleaved
 def _exponentials(
-    x: Pointer, count: int, maximum: Real, out: Pointer, ahead: int, storage: Any
+    x: Pointer,
+    count: int,
+    maximum: Real,
+    out: Pointer,
+    ahead: int,
+    transform: Transform,
+    formula: Any,
+    storage: Any,
 ) -> None:
     for part in range(0, count, PART):
         fetch_ahead(ahead + part * storage.size, PART * storage.size)
         for i in range(part, min(part + PART, count)):
-            out[i] = exp(storage.widen(x[i]) - maximum)
+            logit, slope = logit_of(storage.widen(x[i]), transform, formula)
+            out[i] = exp(logit - maximum)
+            if formula.transforms:
+                out[SLOPES + i] = slope
 
 
 @inline
@@ -103,36 +117,44 @@ def scan(
     """The row's statistics, and whether it has a negative soft target. Fills the terms."""
     row, label, terms, upcoming = visit
     real, logits = storage.real, locate(call.input, row)
+    transform = transform_of(call, real)
     spare, spare_weights = local_array(storage.element, TILE), local_array(float64, SPARE)
-    zero, others, other_weight, spread, is_bad = real(0), 0.0, 0.0, 0.0, False
+    zero, others, other_weight, weighted_gaps, is_bad = real(0), 0.0, 0.0, 0.0, False
     for start in range(0, call.classes, TILE):
         count, own = min(TILE, call.classes - start), label - start
         x = _logits(call, logits, start, count, spare, storage)
         out = _terms_at(terms, start if call.gradient.address else KEPT_TERMS)
-        _exponentials(x, count, maximum, out, upcoming + start * storage.size, storage)
+        _exponentials(
+            x, count, maximum, out, upcoming + start * storage.size, transform, formula, storage
+        )
         if 0 <= own < count:
             out[own] = zero
-        tile_terms, tile_weight, tile_spread = zero, zero, zero
+        tile_terms, tile_weight, tile_weighted_gaps = zero, zero, zero
         for i in range(count):
             tile_terms = add_in_any_order(tile_terms, out[i])
         if formula.weighs_classes:
             weights = _weights(call, row, start, count, spare_weights, formula, storage)
             for i in range(count):
                 weight = weights[i]
-                distance = maximum - storage.widen(x[i]) + formula.offset(weight)
-                tile_spread = add_in_any_order(tile_spread, times(weight, distance))
+                gap = maximum - logit_of(storage.widen(x[i]), transform, formula)[0]
+                tile_weighted_gaps = add_in_any_order(
+                    tile_weighted_gaps, weighted_gap(weight, gap, formula)
+                )
                 tile_weight = add_in_any_order(tile_weight, zero if i == own else weight)
                 is_bad |= formula.is_soft & (weight < zero)
         others += tile_terms
         other_weight += tile_weight
-        spread += tile_spread
+        weighted_gaps += tile_weighted_gaps
 
-    label_logit = storage.widen(pointer(logits + label * call.input.step, storage.element)[0])
+    stored = pointer(logits + label * call.input.step, storage.element)[0]
+    label_logit, _ = logit_of(storage.widen(stored), transform, formula)
     if formula.is_soft:
         weight = load_real(call.target, locate(call.target, row) + label * call.target.step, real)
     else:
         weight = class_weight_of(call, label, real)
-    found = Statistics(maximum, label_logit, real(others), weight, real(other_weight), real(spread))
+    found = Statistics(
+        maximum, label_logit, real(others), weight, real(other_weight), real(weighted_gaps)
+    )
     return found, is_bad
 
 
@@ -144,18 +166,24 @@ def write_gradient(call: Record, visit: Visit, slope: Slope, formula: Any, stora
     spare, spare_weights = local_array(element, TILE), local_array(float64, SPARE)
     for start in range(0, call.classes, TILE):
         count = min(TILE, call.classes - start)
-        softmax = _terms_at(terms, KEPT_TERMS if call.replay else start)
-        if call.replay or start >= KEPT_TERMS:
+        is_new = call.is_backward and call.slopes  # then the row was not scanned
+        softmax = _terms_at(terms, KEPT_TERMS if is_new else start)
+        if is_new or start >= KEPT_TERMS:
             x = _logits(call, logits, start, count, spare, storage)
-            _exponentials(x, count, slope.maximum, softmax, upcoming + start * size, storage)
+            ahead, transform = upcoming + start * size, transform_of(call, storage.real)
+            _exponentials(x, count, slope.maximum, softmax, ahead, transform, formula, storage)
         out = pointer(gradient + start * size, element) if step == size else spare
+        weights = softmax
         if formula.weighs_classes:
             weights = _weights(call, row, start, count, spare_weights, formula, storage)
-            for i in range(count):
-                out[i] = storage.narrow(multiply_add(slope.a, softmax[i], slope.b * weights[i]))
-        else:
-            for i in range(count):
-                out[i] = storage.narrow(slope.a * softmax[i])
+        for i in range(count):
+            value = slope.a * softmax[i]
+            if formula.weighs_classes:
+                value = multiply_add(slope.a, softmax[i], slope.b * weights[i])
+            out[i] = storage.narrow(value * softmax[SLOPES + i] if formula.transforms else value)
+        own = label - start
+        if 0 <= own < count:
+            value = slope.label * softmax[SLOPES + own] if formula.transforms else slope.label
+            out[own] = storage.narrow(value)
         if step != size:
             copy_strided(gradient + start * step, step, address_of(out), size, count, size)
-    pointer(gradient + label * step, element)[0] = storage.narrow(slope.label)

@@ -19,6 +19,7 @@ from rawmask._backends.cpu.row_passes import (
 from rawmask._backends.cpu.tiles import copy_strided
 from rawmask._backends.jit import Record, inline
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
+from rawmask._backends.jit.logits import logit_of, transform_of
 from rawmask._backends.jit.operands import locate, real_or, row_weight
 from rawmask._backends.jit.softmax import evaluate_row, no_slope, save_slope, saved_slope, scaled
 from rawmask._backends.jit.summary import gradient_scale, partial_at
@@ -52,22 +53,24 @@ def rows(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
             if label < 0:
                 if call.values:
                     pointer(call.values, real)[row] = 0
-                if call.slopes and not call.replay:
+                if call.slopes and not call.is_backward:
                     save_slope(call, row, no_slope(real))
                 if call.gradient.address and not call.is_cleared:
                     _clear_gradient(call, row)
                 continue
 
             logits, weight = locate(call.input, row), row_weight(call, row, float64)
-            if call.replay:
-                slope = saved_slope(call, row, real)
-                maximum = slope.maximum
-            else:
-                maximum = row_maximum(call, logits, storage)
+            # A backward pass finds the slopes of long rows saved.
+            has_saved_slope, stored_maximum = call.is_backward and call.slopes, real(0)
+            if formula.is_soft or not has_saved_slope:
+                stored_maximum = row_maximum(call, logits, storage)
             if formula.is_soft:
-                label = find_class(call, logits, maximum, storage)
+                label = find_class(call, logits, stored_maximum, storage)
             visit = Visit(row, label, terms, _next_kept(call, row, end))
-            if not call.replay:
+            if has_saved_slope:
+                slope = saved_slope(call, row, real)
+            else:
+                maximum, _ = logit_of(stored_maximum, transform_of(call, real), formula)
                 found, is_bad = scan(call, visit, maximum, formula, storage)
                 loss, slope = evaluate_row(call, formula, found)
                 partial.total += weight * loss

@@ -5,9 +5,10 @@ from typing import Any
 from numba import float64, int64, types, uint8, uint16, uint32, uint64
 
 from rawmask._backends.cpu.compiler import shared
-from rawmask._backends.cpu.tiles import TILE, fill, gather, read_float64
+from rawmask._backends.cpu.intrinsics import convert, fill
+from rawmask._backends.cpu.tiles import TILE, gather, read_float64
 from rawmask._backends.jit import Pointer, Record, inline
-from rawmask._backends.jit.intrinsics import CALL, local_array, pointer
+from rawmask._backends.jit.intrinsics import CALL, address_of, local_array, pointer
 from rawmask._backends.jit.operands import quotient
 from rawmask._problem.record import BAD_DATA, DROPPED, KEPT, SIGNED
 
@@ -51,14 +52,15 @@ def select(call: Record, start: int, count: int, states: Pointer, weights: Point
 
     if call.sentinel_count or call.ignores_nan:
         target = gather(call.target, 0, start, count, local_array(uint64, TILE))
-        if call.target.itemsize == 1:
-            _drop_sentinels(call, uint8, target, count, states)
-        elif call.target.itemsize == 2:
-            _drop_sentinels(call, uint16, target, count, states)
-        elif call.target.itemsize == 4:
-            _drop_sentinels(call, uint32, target, count, states)
-        else:
+        size, wider = call.target.itemsize, local_array(uint32, TILE)
+        if size == 1:
+            convert(wider, 4, pointer(target, uint8), 1, count)
+        elif size == 2:
+            convert(wider, 4, pointer(target, uint16), 2, count)
+        if size == 8:
             _drop_sentinels(call, uint64, target, count, states)
+        else:
+            _drop_sentinels(call, uint32, target if size == 4 else address_of(wider), count, states)
 
     if call.sample_weight.address:
         read_float64(call.sample_weight, start, count, weights)

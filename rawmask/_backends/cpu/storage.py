@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 from numba import float32, float64, uint16, uint32
-from numba.core.registry import cpu_target
 from numba.extending import overload
 
 from rawmask._backends.cpu.intrinsics import hardware_float16_bits, hardware_float16_value
 from rawmask._backends.jit import INLINED, Real, Static, elementary, inline
 from rawmask._backends.jit.conversions import bfloat16_bits, bfloat16_value, unchanged
+from rawmask._backends.jit.cpu_internals import processor_features
 from rawmask._backends.jit.intrinsics import bit_cast
 from rawmask._problem.layout import FLOAT_KINDS
 
@@ -40,8 +40,7 @@ def portable_float16_bits(x: Real) -> int:
 
 def _converts_float16() -> bool:
     """Without the instructions, LLVM would call a library function that Numba does not link."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    return "+f16c" in features or platform.machine().lower() in ("arm64", "aarch64")
+    return "+f16c" in processor_features() or platform.machine().lower() in ("arm64", "aarch64")
 
 
 _float16_value, _float16_bits = (

@@ -7,9 +7,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numba
-from numba.core.compiler_lock import global_compiler_lock
 
-from rawmask._backends.cpu.compiler import Kernel
+from rawmask._backends.cpu.compiler import Compiled
+from rawmask._backends.jit.cpu_internals import compiler_lock
 from rawmask._backends.rounding import divide_up
 
 SERIAL_ELEMENTS = 2**18  # below this, waking a thread costs more than it saves
@@ -21,19 +21,19 @@ _pool: ThreadPoolExecutor | None = None
 def _forget_pool() -> None:
     global _pool
     _pool = None  # a forked child has none of its parent's threads
-    global_compiler_lock.release()
+    compiler_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
     # Forking in the middle of another thread's compilation would leave the lock held for ever.
     os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
+        before=compiler_lock.acquire,
+        after_in_parent=compiler_lock.release,
         after_in_child=_forget_pool,
     )
 
 
-def run(kernel: Kernel, record: int, chunks: int, elements: int) -> None:
+def run(kernel: Compiled, record: int, chunks: int, elements: int) -> None:
     """Run chunks 0 to `chunks`. Each has its own partial sum, so who runs it changes no bit."""
     global _pool
     if elements < SERIAL_ELEMENTS or chunks == 1:

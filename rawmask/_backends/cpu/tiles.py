@@ -21,7 +21,7 @@ from numba import (
 )
 
 from rawmask._backends.cpu.compiler import shared
-from rawmask._backends.cpu.intrinsics import copy_bytes, prefetch
+from rawmask._backends.cpu.intrinsics import convert, copy_bytes, fill, prefetch
 from rawmask._backends.jit import Pointer, Record, inline
 from rawmask._backends.jit.conversions import bfloat16_value
 from rawmask._backends.jit.elementary import float16_value
@@ -36,47 +36,29 @@ SPARE = 2 * TILE  # float64s: room for a tile as it is stored, and converted
 
 
 @inline
-def fill(tile: Pointer, count: int, value: Any) -> None:
-    for i in range(count):
-        tile[i] = value
-
-
-@inline
 def fetch_ahead(address: int, size: int) -> None:
     """Ask for memory that is needed next, so that it arrives while the arithmetic runs."""
     for line in range(0, size, CACHE_LINE):
         prefetch(address + line)
 
 
-@inline
-def _copy_as(
-    element: Any, size: int, to: int, to_stride: int, source: int, stride: int, count: int
-) -> None:
-    if stride == 0 and to_stride == size:
-        fill(pointer(to, element), count, pointer(source, element)[0])
-    elif to_stride == size:
-        for i in range(count):
-            pointer(to, element)[i] = pointer(source + i * stride, element)[0]
-    elif stride == size:
-        for i in range(count):
-            pointer(to + i * to_stride, element)[0] = pointer(source, element)[i]
-    else:
-        for i in range(count):
-            pointer(to + i * to_stride, element)[0] = pointer(source + i * stride, element)[0]
-
-
 @shared(types.void(int64, int64, int64, int64, int64, int64))
 def copy_strided(to: int, to_stride: int, source: int, stride: int, count: int, size: int) -> None:
+    is_broadcast = stride == 0 and to_stride == size
     if stride == size and to_stride == size:
         copy_bytes(to, source, count * size)
+    elif is_broadcast and size == 1:  # as masks often are
+        fill(pointer(to, uint8), count, pointer(source, uint8)[0])
+    elif is_broadcast and size == 4:
+        fill(pointer(to, uint32), count, pointer(source, uint32)[0])
     elif size == 1:
-        _copy_as(uint8, 1, to, to_stride, source, stride, count)
+        convert(pointer(to, uint8), to_stride, pointer(source, uint8), stride, count)
     elif size == 2:
-        _copy_as(uint16, 2, to, to_stride, source, stride, count)
+        convert(pointer(to, uint16), to_stride, pointer(source, uint16), stride, count)
     elif size == 4:
-        _copy_as(uint32, 4, to, to_stride, source, stride, count)
+        convert(pointer(to, uint32), to_stride, pointer(source, uint32), stride, count)
     else:
-        _copy_as(uint64, 8, to, to_stride, source, stride, count)
+        convert(pointer(to, uint64), to_stride, pointer(source, uint64), stride, count)
 
 
 @inline
@@ -120,12 +102,6 @@ def gather(operand: Record, offset: int, start: int, count: int, spare: Pointer)
     return address
 
 
-@inline
-def _cast(element: Any, source: int, count: int, out: Pointer) -> None:
-    for i in range(count):
-        out[i] = pointer(source, element)[i]
-
-
 @shared(types.void(OPERAND, int64, int64, types.CPointer(float64)))
 def to_float64(operand: Record, source: int, count: int, out: Pointer) -> None:
     """Convert contiguous elements of the operand's type."""
@@ -137,17 +113,25 @@ def to_float64(operand: Record, source: int, count: int, out: Pointer) -> None:
         for i in range(count):
             out[i] = bfloat16_value(pointer(source, uint16)[i])
     elif kind == FLOAT32:
-        _cast(float32, source, count, out)
+        convert(out, 8, pointer(source, float32), 4, count)
     elif kind == FLOAT64:
-        _cast(float64, source, count, out)
+        convert(out, 8, pointer(source, float64), 8, count)
+    elif size == 1 and kind == SIGNED:
+        convert(out, 8, pointer(source, int8), 1, count)
     elif size == 1:
-        _cast(int8, source, count, out) if kind == SIGNED else _cast(uint8, source, count, out)
+        convert(out, 8, pointer(source, uint8), 1, count)
+    elif size == 2 and kind == SIGNED:
+        convert(out, 8, pointer(source, int16), 2, count)
     elif size == 2:
-        _cast(int16, source, count, out) if kind == SIGNED else _cast(uint16, source, count, out)
+        convert(out, 8, pointer(source, uint16), 2, count)
+    elif size == 4 and kind == SIGNED:
+        convert(out, 8, pointer(source, int32), 4, count)
     elif size == 4:
-        _cast(int32, source, count, out) if kind == SIGNED else _cast(uint32, source, count, out)
+        convert(out, 8, pointer(source, uint32), 4, count)
+    elif size == 8 and kind == SIGNED:
+        convert(out, 8, pointer(source, int64), 8, count)
     else:
-        _cast(int64, source, count, out) if kind == SIGNED else _cast(uint64, source, count, out)
+        convert(out, 8, pointer(source, uint64), 8, count)
 
 
 @shared(types.void(OPERAND, int64, int64, types.CPointer(float64)))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rawmask._arrays.device import Program
 from rawmask._backends.gpu.plan import Kernel
+from rawmask._problem.catalogue import TRAITS
 from rawmask._problem.record import CALL
 
 _PACKAGE = Path(__file__).parents[2]
@@ -13,12 +14,12 @@ SOURCES = _PACKAGE / "_cuda" if (_PACKAGE / "_cuda").is_dir() else _PACKAGE.pare
 
 
 def build(kernel: Kernel, architecture: int) -> Program:
-    definitions = {
-        "STORAGE": kernel.dtype.name.capitalize(),
-        "FORMULA": kernel.formula and kernel.formula.cpp_name,
-        "GRADIENT": int(kernel.gradient),
-        **dict(kernel.settings),
-    }
+    formula = kernel.formula
+    definitions: dict[str, object] = {"STORAGE": kernel.dtype.name.capitalize()}
+    if formula is not None:
+        definitions["FORMULA"] = formula.name.title().replace("_", "")
+        definitions |= {name.upper(): int(getattr(formula, name)) for name in TRAITS}
+    definitions |= {"GRADIENT": int(kernel.gradient), **dict(kernel.settings)}
     code = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
     code += with_headers(f"{kernel.loop}.cu", set())
     code += f'\nstatic_assert(sizeof(Call) == {CALL.itemsize}, "records.cuh is out of date");\n'

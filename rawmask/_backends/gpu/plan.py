@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 from rawmask._arrays.device import STATIC_SHARED, Properties
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
 from rawmask._backends.gpu.tuning import SETTINGS
-from rawmask._backends.jit.formulas import Formula
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import SHORT_ROW, Problem
-from rawmask._problem.record import Words, schedule
+from rawmask._problem.catalogue import Formula
+from rawmask._problem.record import PARAMETER_ARRAYS, Words, schedule
 
 Pass = Literal["loss", "fused", "backward"]
 
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
 COUNT = Kernel("count")
 
 
-class Plan(NamedTuple):
+class GpuPlan(NamedTuple):
     kernel: Kernel
     threads: int
     shared_bytes: int
@@ -66,7 +66,7 @@ def plan_for(
     aligned: bool,
     fills_a_tile: bool,
     split_rows: int,
-) -> Plan:
+) -> GpuPlan:
     """`aligned` says that the arrays that may move in vectors start on a 16-byte boundary.
 
     `split_rows` is the number of rows if they are to be split, or else 0.
@@ -123,11 +123,11 @@ class _Planner:
         macros: dict[str, int] | None = None,
         pieces: int = 1,
         **fields: int,
-    ) -> Plan:
+    ) -> GpuPlan:
         problem = self.problem
         settings = tuple((name, int(value)) for name, value in (macros or {}).items())
         waves = SETTINGS["rows" if loop == "split_rows" else loop]["waves"]
-        return Plan(
+        return GpuPlan(
             Kernel(loop, problem.formula, problem.dtype, self.pass_ != "loss", settings),
             threads,
             shared_bytes,
@@ -135,14 +135,14 @@ class _Planner:
             MAX_BLOCKS if pieces > 1 else min(self.device.multiprocessors * waves, MAX_BLOCKS),
             pieces,
             schedule(
-                replay=self.pass_ == "backward",
+                is_backward=self.pass_ == "backward",
                 counts_in_vectors=counts_in_vectors(problem, self.aligned),
                 pieces=pieces,
                 **fields,
             ),
         )
 
-    def pointwise(self) -> Plan:
+    def pointwise(self) -> GpuPlan:
         vectorised = self.aligned and self._holds_plain_vectors()
         width = 16 // self.problem.dtype.itemsize if vectorised else 1
         threads = min(SETTINGS["pointwise"]["threads"], max_threads(self.problem.dtype))
@@ -151,7 +151,10 @@ class _Planner:
     def _holds_plain_vectors(self) -> bool:
         problem, layouts = self.problem, self.problem.layouts
         width = 16 // problem.dtype.itemsize
-        if problem.reduction == "sequence_mean" or layouts.keys() & {"sample_weight", "pos_weight"}:
+        if problem.reduction == "sequence_mean" or layouts.keys() & {
+            "sample_weight",
+            *PARAMETER_ARRAYS,
+        }:
             return False
         if "upstream" in layouts and any(layouts["upstream"].strides):
             return False
@@ -162,7 +165,7 @@ class _Planner:
         streams = [layouts[name] for name in ("input", "target") if name in layouts]
         return all(x.dtype == problem.dtype and x.holds_vectors(width) for x in streams)
 
-    def cross_entropy(self) -> Plan:
+    def cross_entropy(self) -> GpuPlan:
         settings, vectors = SETTINGS["cross_entropy"], self.row_bytes // 16
         held, most = settings["held"], max_threads(self.problem.dtype)
         # No more than a thread can keep while its multiprocessor runs all the threads that it can.
@@ -187,7 +190,7 @@ class _Planner:
             "cross_entropy", threads, 1, threads * cache_bytes, macros, cache_bytes=cache_bytes
         )
 
-    def columns(self) -> Plan:
+    def columns(self) -> GpuPlan:
         settings, problem = SETTINGS["columns"], self.problem
         # More pixels would spill registers.
         pixels = 2 if problem.dtype == FLOAT64 or problem.formula.weighs_classes else 4
@@ -211,27 +214,27 @@ class _Planner:
         }
         return self.plan("columns", threads, threads * pixels, threads * cache_bytes, macros)
 
-    def tiles(self) -> Plan:
+    def tiles(self) -> GpuPlan:
         settings = SETTINGS["tiles"]
-        team = min(_power_of_two(divide_up(self.row_bytes, settings["bytes_per_thread"])), WARP)
-        threads = max(settings["threads"], 8 * team)  # eight rows are a whole number of vectors
-        while threads + threads // team * self.row_bytes > self.shared_bytes:
+        group = min(_power_of_two(divide_up(self.row_bytes, settings["bytes_per_thread"])), WARP)
+        threads = max(settings["threads"], 8 * group)  # eight rows are a whole number of vectors
+        while threads + threads // group * self.row_bytes > self.shared_bytes:
             threads //= 2
-        rows = threads // team
-        return self.plan("tiles", threads, rows, threads + rows * self.row_bytes, team=team)
+        rows = threads // group
+        return self.plan("tiles", threads, rows, threads + rows * self.row_bytes, group=group)
 
-    def rows(self) -> Plan:
-        classes, team = self.problem.classes, self._team()
-        threads = SETTINGS["rows"]["threads"] if team <= WARP else team
-        teams, cache_bytes = threads // team, 0
+    def rows(self) -> GpuPlan:
+        classes, group = self.problem.classes, self._group()
+        threads = SETTINGS["rows"]["threads"] if group <= WARP else group
+        groups, cache_bytes = threads // group, 0
         if self.caches and (self.streams[0].has_contiguous_rows or classes <= SHORT_ROW):
             # A row may start anywhere in a vector. What does not fit is read a second time.
             whole_row = round_up(self.row_bytes - self.problem.dtype.itemsize + 16, 16)
-            cache_bytes = min(whole_row, self.shared_bytes // teams // 16 * 16)
-        fields = {"team": team, "chunk": classes, "cache_bytes": cache_bytes}
-        return self.plan("rows", threads, teams, teams * cache_bytes, None, 1, **fields)
+            cache_bytes = min(whole_row, self.shared_bytes // groups // 16 * 16)
+        fields = {"group": group, "chunk": classes, "cache_bytes": cache_bytes}
+        return self.plan("rows", threads, groups, groups * cache_bytes, None, 1, **fields)
 
-    def _team(self) -> int:
+    def _group(self) -> int:
         classes, most = self.problem.classes, max_threads(self.problem.dtype)
         if not self.streams[0].has_contiguous_rows:
             # Neighbouring rows are adjacent in memory, so the fewer threads on each, the better.
@@ -243,7 +246,7 @@ class _Planner:
         wanted = _power_of_two(divide_up(self.row_bytes, SETTINGS["rows"]["bytes_per_thread"]))
         return min(wanted, most // (1 + two_fit))
 
-    def split_rows(self, rows: int) -> Plan:
+    def split_rows(self, rows: int) -> GpuPlan:
         """These have no fused pass: the loss is one launch, and the gradient another."""
         classes, dtype, threads = self.problem.classes, self.problem.dtype, 256
         blocks = self.device.multiprocessors * max_threads(dtype) // threads
@@ -251,5 +254,5 @@ class _Planner:
         chunk = max(round_up(even_share, 16), PIECE_BYTES // dtype.itemsize)
         loop = "split_rows" if self.pass_ == "loss" else "rows"
         return self.plan(
-            loop, threads, 1, pieces=divide_up(classes, chunk), team=threads, chunk=chunk
+            loop, threads, 1, pieces=divide_up(classes, chunk), group=threads, chunk=chunk
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from rawmask._backends.jit.helper_compiler import HelperCompiler, InterleavingCompiler
+from rawmask._backends.jit.cpu_internals import HelperCompiler, InterleavingCompiler
 
 # Inside compiled code, these stand for machine values.
 Real = Any  # float64 for float64 input, otherwise float32
@@ -27,6 +27,11 @@ INLINED = {
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a function callable from compiled code. Dividing by zero gives inf or NaN there."""
     return register_jitable(**INLINED)(function)
+
+
+def inline_any(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`inline`, for a user's function, which may use all of Numba's language."""
+    return register_jitable(forceinline=True, error_model="numpy")(function)
 
 
 def interleaved(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,13 +1,13 @@
-"""The losses' mathematics, for both Numba targets. `cuda/backends/formulas.cuh` has the same in C++.
+"""The losses' mathematics, for both Numba targets. `formulas.cuh` has the same in C++.
 
-A formula is scalar code that never sees a mask, a reduction or a storage type.
+A formula is scalar code that never sees a mask, a reduction or a storage type. Its last arguments
+are its parameters, as the catalogue lists them. Use the typed constants: in Numba, a bare 0.5 makes
+float32 arithmetic float64.
 """
 
-import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rawmask._backends.jit import Real, Static, inline
+from rawmask._backends.jit import Real, inline
 from rawmask._backends.jit.elementary import (
     HALF,
     INFINITY,
@@ -19,8 +19,6 @@ from rawmask._backends.jit.elementary import (
     log1p,
     log1p_of_fraction,
 )
-
-Parameters = tuple[Real, Real]
 
 
 @inline
@@ -35,37 +33,36 @@ def power(base: Real, exponent: Real) -> Real:
     return exp(times(exponent, log(base)))
 
 
-# Pointwise formulas: (input, target, parameters) -> (loss, d loss / d input)
+# Pointwise formulas: (input, target, *parameters) -> (loss, d loss / d input)
 
 
 @inline
-def identity(x: Real, y: Real, parameters: Parameters) -> tuple[Real, Real]:
+def identity(x: Real, y: Real) -> tuple[Real, Real]:
     return x, type(x)(1)
 
 
 @inline
-def squared_error(x: Real, y: Real, parameters: Parameters) -> tuple[Real, Real]:
+def squared_error(x: Real, y: Real) -> tuple[Real, Real]:
     error = x - y
     return error * error, TWO * error
 
 
 @inline
-def absolute_error(x: Real, y: Real, parameters: Parameters) -> tuple[Real, Real]:
+def absolute_error(x: Real, y: Real) -> tuple[Real, Real]:
     error = x - y
     return abs(error), ONE if error > ZERO else -ONE if error < ZERO else error
 
 
 @inline
-def huber(x: Real, y: Real, parameters: Parameters) -> tuple[Real, Real]:
+def huber(x: Real, y: Real, delta: Real) -> tuple[Real, Real]:
     """Quadratic within `delta` of the target, linear beyond."""
-    delta, _ = parameters
     error = x - y
     slope = delta if error > delta else -delta if error < -delta else error
     return slope * (error - HALF * slope), slope
 
 
 @inline
-def binary_cross_entropy(x: Real, y: Real, parameters: Parameters) -> tuple[Real, Real]:
+def binary_cross_entropy(x: Real, y: Real) -> tuple[Real, Real]:
     """PyTorch's clamps keep probabilities of exactly 0 and 1 finite."""
     floor, least_variance = type(x)(-100), type(x)(1e-12)
     log_yes, log_no, variance = log(x), log1p(-x), x * (ONE - x)
@@ -76,9 +73,8 @@ def binary_cross_entropy(x: Real, y: Real, parameters: Parameters) -> tuple[Real
 
 
 @inline
-def logistic(x: Real, y: Real, parameters: Parameters) -> tuple[Real, Real]:
+def logistic(x: Real, y: Real, pos_weight: Real) -> tuple[Real, Real]:
     """Binary cross-entropy on a logit."""
-    pos_weight, _ = parameters
     positive, negative = pos_weight * y, ONE - y
     # The weights of the answer that x leans to, and of the other, which costs |x| more.
     favoured, other = (negative, positive) if x < ZERO else (positive, negative)
@@ -99,9 +95,11 @@ def sigmoids(x: Real) -> tuple[Real, Real, Real, Real]:
 
 
 @inline
-def sigmoid_focal(x: Real, y: Real, parameters: Parameters) -> tuple[Real, Real]:
-    """`miss**gamma * entropy`, where `miss` is the probability of the wrong answer."""
-    alpha, gamma = parameters  # a negative alpha means none
+def sigmoid_focal(x: Real, y: Real, alpha: Real, gamma: Real) -> tuple[Real, Real]:
+    """`miss**gamma * entropy`, where `miss` is the probability of the wrong answer.
+
+    A negative `alpha` means none.
+    """
     yes, no, cost_of_yes, cost_of_no = sigmoids(x)
     entropy = times(y, cost_of_yes) + times(ONE - y, cost_of_no)
     miss = y * no + (ONE - y) * yes
@@ -111,7 +109,7 @@ def sigmoid_focal(x: Real, y: Real, parameters: Parameters) -> tuple[Real, Real]
     return factor * entropy, factor * slope
 
 
-# Softmax formulas: (row, parameters) -> (loss, a, b, label_gradient), where the gradient of every
+# Softmax formulas: (row, *parameters) -> (loss, a, b, label_gradient), where the gradient of every
 # class j but the label is `a * p[j] + b * weight[j]`.
 
 
@@ -130,15 +128,14 @@ class Row(NamedTuple):
     classes: Real
     # Only for formulas with `weighs_classes`:
     other_weight: Real  # the sum of weight[j] over the other classes
-    weighted_surprise: Real  # the sum of weight[j] * (offset(weight[j]) - log p[j]) over all
+    weighted_surprise: Real  # the sum of -weight[j] * log p[j]; for KL, less the target's entropy
 
 
 SoftmaxResult = tuple[Real, Real, Real, Real]
 
 
 @inline
-def cross_entropy(row: Row, parameters: Parameters) -> SoftmaxResult:
-    _, z_loss = parameters
+def cross_entropy(row: Row, label_smoothing: Real, z_loss: Real) -> SoftmaxResult:
     pull = z_loss * row.log_sum_exp  # d log_sum_exp / d x[j] is p[j]
     loss = row.label_weight * (row.surprise + pull * row.log_sum_exp)
     a = row.label_weight * (ONE + TWO * pull)
@@ -146,17 +143,16 @@ def cross_entropy(row: Row, parameters: Parameters) -> SoftmaxResult:
 
 
 @inline
-def soft_cross_entropy(row: Row, parameters: Parameters) -> SoftmaxResult:
+def soft_cross_entropy(row: Row) -> SoftmaxResult:
     label_gradient = row.other_weight * row.p - row.label_weight * row.q
     return row.weighted_surprise, row.label_weight + row.other_weight, -ONE, label_gradient
 
 
 @inline
-def smoothed_cross_entropy(row: Row, parameters: Parameters) -> SoftmaxResult:
+def smoothed_cross_entropy(row: Row, label_smoothing: Real, z_loss: Real) -> SoftmaxResult:
     """A blend of the label's cross-entropy with that of a uniform target, plus the z-loss."""
-    smoothing, z_loss = parameters
-    hard, soft = (ONE - smoothing) * row.label_weight, smoothing / row.classes
-    soft_loss, soft_a, _, soft_label_gradient = soft_cross_entropy(row, parameters)
+    hard, soft = (ONE - label_smoothing) * row.label_weight, label_smoothing / row.classes
+    soft_loss, soft_a, _, soft_label_gradient = soft_cross_entropy(row)
     pull = row.label_weight * z_loss * row.log_sum_exp
     loss = times(hard, row.surprise) + soft * soft_loss + pull * row.log_sum_exp
     label_gradient = soft * soft_label_gradient - hard * row.q + TWO * pull * row.p
@@ -164,81 +160,9 @@ def smoothed_cross_entropy(row: Row, parameters: Parameters) -> SoftmaxResult:
 
 
 @inline
-def focal(row: Row, parameters: Parameters) -> SoftmaxResult:
+def focal(row: Row, gamma: Real) -> SoftmaxResult:
     """The gradient is cross-entropy's, times `a` = d loss / d surprise."""
-    gamma, _ = parameters
     factor = row.label_weight * power(row.q, gamma)
     ratio = ONE if row.q == ZERO else times(row.p, row.surprise) / row.q  # 1 is the limit
     a = factor * (ONE + gamma * ratio)
     return factor * row.surprise, a, ZERO, -a * row.q
-
-
-@inline
-def no_offset(weight: Real) -> Real:
-    return ZERO
-
-
-@inline
-def log_offset(weight: Real) -> Real:
-    """Turns the soft cross-entropy into the Kullback-Leibler divergence."""
-    return log(weight) if weight > ZERO else ZERO
-
-
-class Formula(Static):
-    """A formula, and what the loops must know about it."""
-
-    loss: str  # the public function, for messages
-    function: Callable[..., Any]
-    cpp_name: str | None  # None for a user's function
-    is_builtin: bool
-    has_target: bool
-    has_labels: bool
-    is_soft: bool  # the target has a probability for each class
-    weighs_classes: bool  # the loop must sum `weight[j]` and `weight[j] * log p[j]`
-    offset: Callable[..., Any]
-    unit_input: bool  # an input outside [0, 1] is bad data
-    unit_target: bool
-
-    def __init__(
-        self, loss: str, function: Callable[..., Any], cpp_name: str | None, **traits: Any
-    ) -> None:
-        flags = ("has_labels", "is_soft", "weighs_classes", "unit_input", "unit_target")
-        super().__init__(
-            cpp_name or f"User{next(_user_numbers)}",
-            loss=loss,
-            function=function,
-            cpp_name=cpp_name,
-            is_builtin=cpp_name is not None,
-            **(dict.fromkeys(flags, False) | {"has_target": True, "offset": no_offset} | traits),
-        )
-
-
-_user_numbers = itertools.count()
-_SOFT = {"is_soft": True, "weighs_classes": True}
-
-IDENTITY = Formula("masked_mean", identity, "Identity", has_target=False)
-SQUARED_ERROR = Formula("mse_loss", squared_error, "SquaredError")
-ABSOLUTE_ERROR = Formula("l1_loss", absolute_error, "AbsoluteError")
-HUBER = Formula("huber_loss", huber, "Huber")
-BINARY_CROSS_ENTROPY = Formula(
-    "binary_cross_entropy",
-    binary_cross_entropy,
-    "BinaryCrossEntropy",
-    unit_input=True,
-    unit_target=True,
-)
-LOGISTIC = Formula("binary_cross_entropy_with_logits", logistic, "Logistic", unit_target=True)
-SIGMOID_FOCAL = Formula("sigmoid_focal_loss", sigmoid_focal, "SigmoidFocal", unit_target=True)
-CROSS_ENTROPY = Formula("cross_entropy", cross_entropy, "CrossEntropy", has_labels=True)
-SMOOTHED_CROSS_ENTROPY = Formula(
-    "cross_entropy",
-    smoothed_cross_entropy,
-    "SmoothedCrossEntropy",
-    has_labels=True,
-    weighs_classes=True,
-)
-FOCAL = Formula("focal_loss", focal, "Focal", has_labels=True)
-SOFT_CROSS_ENTROPY = Formula("soft_cross_entropy", soft_cross_entropy, "SoftCrossEntropy", **_SOFT)
-KL_DIVERGENCE = Formula(
-    "kl_divergence", soft_cross_entropy, "KlDivergence", offset=log_offset, **_SOFT
-)

@@ -5,7 +5,6 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rawmask._problem import record as _record
@@ -54,7 +53,8 @@ def local_array(typing: Any, element: Any, length: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         element_type = context.get_value_type(element.instance_type)
-        room = cgutils.alloca_once(builder, element_type, size=length.literal_value)
+        with builder.goto_entry_block():
+            room = builder.alloca(element_type, size=length.literal_value)
         room.align = 64  # a cache line, so that no vector straddles two
         return room
 
@@ -73,3 +73,10 @@ def bit_cast(typing: Any, value: Any, target: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
 
     return target.instance_type(value, target), generate
+
+
+@intrinsic
+def quotient(typing: Any, a: Any, b: Any) -> Any:
+    """`a // b` for non-negative numbers, without Python's corrections for signs."""
+    signature = types.int64(types.int64, types.int64)
+    return signature, lambda context, builder, signature, arguments: builder.udiv(*arguments)

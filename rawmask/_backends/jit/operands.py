@@ -7,14 +7,8 @@ from numba import float32, float64, int64, uint8, uint16, uint32, uint64
 from rawmask._backends.jit import Real, Record, inline
 from rawmask._backends.jit.conversions import bfloat16_value
 from rawmask._backends.jit.elementary import float16_value
-from rawmask._backends.jit.intrinsics import bit_cast, is_float32, pointer
+from rawmask._backends.jit.intrinsics import bit_cast, is_float32, pointer, quotient
 from rawmask._problem.record import BFLOAT16, FLOAT16, FLOAT32, SIGNED, UNSIGNED
-
-
-@inline
-def quotient(a: int, b: int) -> int:
-    """`a // b` for non-negative numbers, without Python's corrections for signs."""
-    return int64(uint64(a) // uint64(b))
 
 
 @inline
@@ -72,10 +66,12 @@ def real_or(operand: Record, position: int, default: Real) -> Real:
 
 
 @inline
-def parameters_of(call: Record, real: Any) -> tuple[Real, Real]:
+def parameters_of(call: Record, real: Any) -> tuple[Real, ...]:
     if is_float32(real):
-        return real(call.parameters32[0]), real(call.parameters32[1])
-    return real(call.parameters[0]), real(call.parameters[1])
+        narrow = call.parameters32
+        return real(narrow[0]), real(narrow[1]), real(narrow[2]), real(narrow[3])
+    wide = call.parameters
+    return real(wide[0]), real(wide[1]), real(wide[2]), real(wide[3])
 
 
 @inline

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from rawmask._backends.jit import Real, Record, inline
-from rawmask._backends.jit.elementary import ONE, exp, log1p
-from rawmask._backends.jit.formulas import Row
+from rawmask._backends.jit.elementary import ONE, ZERO, exp, log, log1p
+from rawmask._backends.jit.formulas import Row, times
 from rawmask._backends.jit.intrinsics import pointer
 from rawmask._backends.jit.operands import parameters_of
 from rawmask._problem.record import SLOPE_FIELDS
@@ -18,7 +18,7 @@ class Statistics(NamedTuple):
     others: Real  # the sum of exp(-gap[j]) without the label, which would round the rest away
     label_weight: Real
     other_weight: Real
-    spread: Real  # the sum of weight[j] * (gap[j] + offset(weight[j])) over all classes
+    weighted_gaps: Real  # the sum of `weighted_gap` over all classes
 
 
 class Slope(NamedTuple):
@@ -28,6 +28,13 @@ class Slope(NamedTuple):
     a: Real
     b: Real
     label: Real
+
+
+@inline
+def weighted_gap(weight: Real, gap: Real, formula: Any) -> Real:
+    if formula.subtracts_entropy:
+        gap += log(weight) if weight > ZERO else ZERO
+    return times(weight, gap)
 
 
 @inline
@@ -45,7 +52,7 @@ def evaluate_row(call: Record, formula: Any, found: Statistics) -> tuple[Real, S
         found.label_weight,
         real(call.classes),
         found.other_weight,
-        found.spread + (found.label_weight + found.other_weight) * log_sum,
+        found.weighted_gaps + (found.label_weight + found.other_weight) * log_sum,
     )
     loss, a, b, label = formula.function(row, parameters_of(call, real))
     return loss, Slope(found.maximum, a * reciprocal, real(b), label)

@@ -4,27 +4,21 @@ Numba's own dispatcher is not used: it launches on stream 0, and waits for the a
 """
 
 import contextlib
-import os
+import gzip
 import re
-import tempfile
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
-from types import SimpleNamespace
 
 import numba
 import numba_cuda
-from numba import cuda
-from numba.core.compiler_lock import global_compiler_lock
-from numba.cuda import dispatcher
-from numba.misc.appdirs import user_cache_dir
 
 from rawmask._arrays.device import Program
 from rawmask._backends.gpu.plan import Kernel, max_threads
 from rawmask._backends.jit import Record, source_digest
+from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL
-from rawmask._backends.jit.user_formulas import uncompilable
 from rawmask._backends.numba_cuda import count, pointwise, rows, split_rows
-from rawmask._backends.numba_cuda.intrinsics import pass_by_value
+from rawmask._backends.numba_cuda.internals import CACHE_FOLDER, compile_ptx, pass_by_value
 from rawmask._backends.numba_cuda.storage import storage_for
 
 _LOOPS = {
@@ -41,26 +35,23 @@ def build(kernel: Kernel, architecture: int) -> Program:
     formula, dtype = kernel.formula, kernel.dtype
     name = f"rawmask_{kernel.loop}"
     if formula is not None:
-        name += f"_{formula.__name__}_{dtype.name}{'_gradient' * kernel.gradient}"
-    if formula is not None and not formula.is_builtin:
+        name += f"_{bind(formula).__name__}_{dtype.name}{'_gradient' * kernel.gradient}"
+    if formula is not None and formula.function:
         try:
             return Program(name, "ptx", _compile(kernel, architecture, name))
         except Exception as error:  # Numba's errors have no common base
             raise uncompilable(formula, error) from None
 
     versions = f"{numba.__version__}-{numba_cuda.__version__}"
-    folder = Path(numba.config.CACHE_DIR or user_cache_dir("numba"), "rawmask")
-    path = folder / f"{source_digest()}-{versions}-{_toolkit()}" / f"{name}-sm{architecture}.ptx"
-    with contextlib.suppress(OSError):
-        return Program(name, "ptx", path.read_text("utf-8"))
+    folder = Path(numba.config.CACHE_DIR or CACHE_FOLDER, "rawmask")
+    path = folder / f"{source_digest()}-{versions}-{_toolkit()}" / f"{name}-sm{architecture}.ptx.gz"
+    with contextlib.suppress(OSError, EOFError, zlib.error):  # or it is damaged
+        if ptx := gzip.decompress(path.read_bytes()).decode():
+            return Program(name, "ptx", ptx)
     ptx = _compile(kernel, architecture, name)
     with contextlib.suppress(OSError):  # the cache only saves time
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(
-            "w", encoding="utf-8", dir=path.parent, delete=False
-        ) as file:
-            file.write(ptx)
-        os.replace(file.name, path)
+        path.write_bytes(gzip.compress(ptx.encode(), 1))  # for its checksum
     return Program(name, "ptx", ptx)
 
 
@@ -72,28 +63,17 @@ def _toolkit() -> str:
 
 
 def _compile(kernel: Kernel, architecture: int, name: str) -> str:
-    loop, formula, gradient = _LOOPS[kernel.loop], kernel.formula, kernel.gradient
+    loop, formula, gradient = (
+        _LOOPS[kernel.loop],
+        kernel.formula and bind(kernel.formula),
+        kernel.gradient,
+    )
     storage = storage_for(kernel.dtype, architecture)
 
     def entry(call: Record) -> None:
         pass_by_value(call)
         loop(call, formula, storage, gradient)
 
-    capability = divmod(architecture, 10)
-    with global_compiler_lock, _compiling_for(capability):
-        ptx, _ = cuda.compile_ptx(
-            entry, (CALL,), cc=capability, lineinfo=True, launch_bounds=max_threads(kernel.dtype)
-        )
+    ptx = compile_ptx(entry, (CALL,), architecture, max_threads(kernel.dtype))
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
     return ptx.replace(mangled, name)
-
-
-@contextlib.contextmanager
-def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
-    """Numba asks the driver which GPU to compile helpers for, although it was just told."""
-    original = dispatcher.get_current_device
-    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
-    try:
-        yield
-    finally:
-        dispatcher.get_current_device = original

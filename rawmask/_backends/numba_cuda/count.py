@@ -13,7 +13,7 @@ from rawmask._backends.jit.intrinsics import local_array, pointer
 from rawmask._backends.jit.operands import locate, quotient
 from rawmask._backends.jit.summary import close_sequence
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words
-from rawmask._backends.numba_cuda.reduce import add, team_reduce
+from rawmask._backends.numba_cuda.reduce import add, group_reduce
 from rawmask._backends.numba_cuda.selection import label_of
 from rawmask._backends.numba_cuda.summary import (
     Sums,
@@ -72,7 +72,7 @@ def count(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
         start, offset = sequence * length, min((item - sequence * pieces) * piece_length, length)
         end = start + min(offset + piece_length, length)
         piece = _count_range(call, start + offset, end, lane, own)
-        weight = team_reduce(piece.weight, WARP, add)
+        weight = group_reduce(piece.weight, WARP, add)
         if lane == 0 and splits_sequences:
             piece_weights[item], weight = weight, 0.0
         elif lane == 0 and call.sequence_scales:

@@ -14,27 +14,6 @@ _GLOBAL_SPACE, _SHARED_SPACE = 1, 3
 _LOG2_E = np.float32(1.4426950408889634)
 
 
-class _ByValue(ir.values.ArgumentAttributes):
-    """llvmlite writes `byval(type)`, which NVVM's older dialect of LLVM does not parse."""
-
-    def __bool__(self) -> bool:
-        return True
-
-    def _to_list(self, type: Any) -> list[str]:
-        return ["byval", "align 8"]
-
-
-@intrinsic
-def pass_by_value(typing: Any, record: Any) -> Any:
-    """Give a kernel's one record parameter the layout of a C struct, in place of a pointer."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.function.args[-1].attributes = _ByValue()
-        return context.get_dummy_value()
-
-    return types.void(record), generate
-
-
 def _instruction(text: str, constraints: str, signature: Any) -> Any:
     """A function that is one line of PTX."""
 

@@ -39,7 +39,7 @@ def _evaluate(call: Record, x: Real, y: Real, first: Real, formula: Any) -> tupl
     real = type(x)
     if is_outside_domain(formula, x, y):
         return real(NAN), real(NAN), True
-    loss, slope = formula.function(x, y, (first, parameters_of(call, real)[1]))
+    loss, slope = formula.function(x, y, (first, *parameters_of(call, real)[1:]))
     return loss, slope, False
 
 
@@ -116,7 +116,7 @@ def _element(
         counted = sample_weight_of(call, selection, float64)
         x = load(locate(call.input, position), storage)
         y = as_real(call.target, selection.target, real)
-        first = real_or(call.pos_weight, position, parameters_of(call, real)[0])
+        first = real_or(call.parameter, position, parameters_of(call, real)[0])
         loss, slope, is_bad = _evaluate(call, x, y, first, formula)
         weight = sample_weight_of(call, selection, real) * sequence_scale(call, position, real)
         loss *= weight
@@ -182,5 +182,5 @@ def pointwise(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
         storage,
         gradient,
     )
-    if not call.replay:
+    if not call.is_backward:
         finish(call, sums)

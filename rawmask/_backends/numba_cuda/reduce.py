@@ -33,15 +33,15 @@ def _butterfly(value: Any, lanes: int, combine: Any) -> Any:
 
 
 @inline
-def team_reduce(value: Any, team: int, combine: Any) -> Any:
-    """A team is 1, 2, ... 32 adjacent lanes, or the whole block. All its threads get the result.
+def group_reduce(value: Any, group: int, combine: Any) -> Any:
+    """A group is 1, 2, ... 32 adjacent lanes, or the whole block. All its threads get the result.
 
-    Every thread of the warp must call this, or of the block if that is the team.
+    Every thread of the warp must call this, or of the block if that is the group.
     """
-    value = _butterfly(value, min(team, WARP), combine)
-    if team <= WARP:
+    value = _butterfly(value, min(group, WARP), combine)
+    if group <= WARP:
         return value
-    results, warps, thread = pointer(warp_results(), type(value)), team // WARP, cuda.threadIdx.x
+    results, warps, thread = pointer(warp_results(), type(value)), group // WARP, cuda.threadIdx.x
     cuda.syncthreads()  # the previous reduction may still be reading
     if thread % WARP == 0:
         results[thread // WARP] = value
@@ -50,8 +50,8 @@ def team_reduce(value: Any, team: int, combine: Any) -> Any:
 
 
 @inline
-def team_barrier(team: int) -> None:
-    if team <= WARP:
+def group_barrier(group: int) -> None:
+    if group <= WARP:
         cuda.syncwarp(WHOLE_WARP)
     else:
         cuda.syncthreads()

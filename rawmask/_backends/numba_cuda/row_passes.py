@@ -1,4 +1,4 @@
-"""A team's two passes over the classes of one row: the statistics, and the gradient.
+"""A group's two passes over the classes of one row: the statistics, and the gradient.
 
 Numba widens all integer arithmetic to 64 bits. The `int32` casts keep indices in one register.
 """
@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from numba import cuda, float32, int32, int64, uint32
 
 from rawmask._backends.jit import Pointer, Real, Record, inline
-from rawmask._backends.jit.elementary import INFINITY
-from rawmask._backends.jit.intrinsics import local_array, pointer
+from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
 from rawmask._backends.jit.operands import load_real, locate
 from rawmask._backends.jit.softmax import Slope
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, store_words
@@ -19,7 +18,7 @@ from rawmask._backends.numba_cuda.softmax import (
     add_many,
     add_one,
     gradient_at,
-    merge_team,
+    merge_group,
     nothing_seen,
 )
 from rawmask._backends.numba_cuda.storage import (
@@ -32,7 +31,7 @@ from rawmask._backends.numba_cuda.storage import (
 )
 from rawmask._problem.record import FLOAT32
 
-BATCH = 16  # elements for each rescaling; more would not fit 64 registers
+BATCH = 16  # elements that a thread has in flight; more would not fit 64 registers
 
 
 class RowView(NamedTuple):
@@ -47,7 +46,7 @@ class RowView(NamedTuple):
 
 @inline
 def lane_of(call: Record) -> int:
-    return int32(cuda.threadIdx.x & int32(call.team - 1))
+    return int32(cuda.threadIdx.x & int32(call.group - 1))
 
 
 @inline
@@ -107,8 +106,8 @@ def _weight_vector(
 
 @inline
 def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
-    """Every thread of the team gets the statistics of the view's classes."""
-    vector, team = storage.vector, int32(call.team)
+    """Every thread of the group gets the statistics of the view's classes."""
+    vector, group = storage.vector, int32(call.group)
     in_vectors = _allows_vectors(call, call.input, formula, storage)
     parts = partition(view.logits, in_vectors, view.begin, view.end, view.label, storage)
     seen, i = nothing_seen(storage), lane_of(call)
@@ -119,35 +118,32 @@ def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
         if j < view.cached:
             pointer(view.cache, storage.element)[j] = element
         weight = _weight(call, view, j, formula, storage)
-        seen = add_one(seen, storage.widen(element), weight, j == view.label, formula)
-        i = int32(i + team)
+        seen = add_one(call, seen, storage.widen(element), weight, j == view.label, formula)
+        i = int32(i + group)
 
     batch = 1 if formula.weighs_classes or storage.size == 8 else BATCH // vector.width
-    words, x = local_array(vector.word, BATCH), local_array(storage.real, BATCH)
-    weights = local_array(storage.real, MAX_WIDTH)
-    x[0] = x[1] = -INFINITY
-    nothing = vector.pack(x, 0)
-    source, copies = view.logits + parts.body * storage.size, view.cache + parts.body * storage.size
-    cached_vectors, first = int32(int32(view.cached - parts.body) // vector.width), lane_of(call)
+    words, x = local_array(vector.word, BATCH), local_array(storage.real, MAX_WIDTH)
+    weights, first = local_array(storage.real, MAX_WIDTH), lane_of(call)
     while first < parts.vectors:
         keep_rolled()
         for k in range(batch):
-            v = int32(first + k * team)
+            v = int32(first + k * group)
             for word in range(vector.words):
-                words[k * vector.words + word] = nothing
+                words[k * vector.words + word] = 0
             if v < parts.vectors and v != parts.label_vector:
-                load_words(source + 16 * v, words, k * vector.words, vector)
+                j = int32(parts.body + v * vector.width)
+                load_words(view.logits + j * storage.size, words, k * vector.words, vector)
         for k in range(batch):
-            v = int32(first + k * team)
-            if view.cached and v < min(parts.vectors, cached_vectors) and v != parts.label_vector:
-                store_words(copies + 16 * v, words, k * vector.words, vector)
-        if batch > 1 or first != parts.label_vector:
-            unpack(words, batch, x, vector)
-            j = int32(parts.body + first * vector.width)
-            _weight_vector(call, view, j, weights, formula, storage)
-            seen = add_many(seen, x, weights, batch * vector.width, formula)
-        first = int32(first + batch * team)
-    return merge_team(seen, team, formula)
+            v = int32(first + k * group)
+            if v < parts.vectors and v != parts.label_vector:
+                j = int32(parts.body + v * vector.width)
+                if int32(j + vector.width) <= view.cached:
+                    store_words(view.cache + j * storage.size, words, k * vector.words, vector)
+                unpack(advanced(words, k * vector.words), x, vector)
+                _weight_vector(call, view, j, weights, formula, storage)
+                seen = add_many(call, seen, x, weights, vector.width, formula)
+        first = int32(first + batch * group)
+    return merge_group(seen, group, formula)
 
 
 @inline
@@ -176,9 +172,9 @@ def _write_vectors(
                     x[i] = load(row + (j + i) * step, storage)
             _weight_vector(call, view, j, weights, formula, storage)
             for i in range(vector.width):
-                x[i] = gradient_at(slope, x[i], weights[i], False, formula)
+                x[i] = gradient_at(call, slope, x[i], weights[i], False, formula)
             store_vector(gradient + j * storage.size, x, 0, vector)
-        v = int32(v + call.team)
+        v = int32(v + call.group)
 
 
 @inline
@@ -196,9 +192,9 @@ def write_gradient(
             view.cache + j * storage.size if j < view.cached else view.logits + j * call.input.step
         )
         weight = _weight(call, view, j, formula, storage)
-        value = gradient_at(slope, load(address, storage), weight, j == view.label, formula)
+        value = gradient_at(call, slope, load(address, storage), weight, j == view.label, formula)
         store(gradient + j * call.gradient.step, value, storage)
-        i = int32(i + call.team)
+        i = int32(i + call.group)
     if call.input.step == storage.size and not (view.logits - gradient) & 15:
         _write_vectors(call, view, parts, gradient, slope, True, formula, storage)
     else:
@@ -216,8 +212,8 @@ def fill_gradient(call: Record, view: RowView, gradient: int, value: Real, stora
     while i < parts.singles:
         keep_rolled()
         store(gradient + single(parts, i, vector.width) * call.gradient.step, value, storage)
-        i = int32(i + call.team)
+        i = int32(i + call.group)
     while v < parts.vectors:
         keep_rolled()
         store_vector(gradient + parts.body * storage.size + 16 * v, values, 0, vector)
-        v = int32(v + call.team)
+        v = int32(v + call.group)

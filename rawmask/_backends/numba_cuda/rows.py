@@ -1,6 +1,6 @@
-"""The softmax loop: a team of threads takes one row at a time.
+"""The softmax loop: a group of threads takes one row at a time.
 
-A team is one thread, a few lanes or a whole block, as the row's length suits. It serves every
+A group is one thread, a few lanes or a whole block, as the row's length suits. It serves every
 layout.
 """
 
@@ -12,7 +12,7 @@ from rawmask._backends.jit import Record, inline
 from rawmask._backends.jit.elementary import NAN
 from rawmask._backends.jit.operands import locate
 from rawmask._backends.numba_cuda.intrinsics import row_caches
-from rawmask._backends.numba_cuda.reduce import team_barrier
+from rawmask._backends.numba_cuda.reduce import group_barrier
 from rawmask._backends.numba_cuda.row_passes import (
     fill_gradient,
     lane_of,
@@ -22,28 +22,28 @@ from rawmask._backends.numba_cuda.row_passes import (
     write_gradient,
 )
 from rawmask._backends.numba_cuda.selection import label_of
-from rawmask._backends.numba_cuda.softmax import conclude_row, replayed_slope, with_gain
+from rawmask._backends.numba_cuda.softmax import conclude_row, slope_from_forward, with_gain
 from rawmask._backends.numba_cuda.summary import Sums, count_rows, finish, plus
 from rawmask._problem.record import MASKED
 
 
 @inline
 def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
-    real, team, items = storage.real, int32(call.team), call.positions * call.pieces
-    bits = cuda.popc(uint32(team - 1))
-    teams, team_index = int32(cuda.blockDim.x >> bits), int32(cuda.threadIdx.x >> bits)
-    cache = row_caches() + int32(team_index * call.cache_bytes) if gradient else 0
+    real, group, items = storage.real, int32(call.group), call.positions * call.pieces
+    bits = cuda.popc(uint32(group - 1))
+    groups, group_index = int32(cuda.blockDim.x >> bits), int32(cuda.threadIdx.x >> bits)
+    cache = row_caches() + int32(group_index * call.cache_bytes) if gradient else 0
     # A backward pass finds the slopes of long rows saved. Those of short rows it computes again.
-    has_saved_slopes = gradient and call.replay != 0 and call.slopes != 0
-    total, invalid, first = 0.0, int32(0), cuda.blockIdx.x * teams
+    has_saved_slopes = gradient and call.is_backward != 0 and call.slopes != 0
+    total, invalid, first = 0.0, int32(0), cuda.blockIdx.x * groups
 
-    # The teams of a warp shuffle together, so one without work goes along with an empty range.
+    # The groups of a warp shuffle together, so one without work goes along with an empty range.
     while first < items:
-        has_row = first + team_index < items
-        row, begin, end = piece_of(call, first + team_index if has_row else 0)
+        has_row = first + group_index < items
+        row, begin, end = piece_of(call, first + group_index if has_row else 0)
         label = int32(label_of(call, row) if has_row else MASKED)
         if has_saved_slopes:
-            slope = replayed_slope(call, row, label, real)
+            slope = slope_from_forward(call, row, label, real)
         else:
             read_to = end if label >= 0 else begin
             view = view_row(call, row, label, begin, read_to, cache, formula, storage)
@@ -52,16 +52,16 @@ def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
             total, invalid = total + loss, int32(invalid + is_bad)
 
         if gradient:
-            team_barrier(team)  # the cache is complete, and the gradient may overwrite the logits
+            group_barrier(group)  # the cache is complete, and the gradient may overwrite the logits
             view = view_row(call, row, label, begin, end, cache, formula, storage)
             out = locate(call.gradient, row)
             if label >= 0:
                 write_gradient(call, view, out, with_gain(call, row, slope), formula, storage)
             elif has_row:
                 fill_gradient(call, view, out, real(0) if label == MASKED else real(NAN), storage)
-            team_barrier(team)  # the cache is free
-        first += cuda.gridDim.x * teams
-    if not call.replay:  # counting comes last: the passes above have no registers to spare
+            group_barrier(group)  # the cache is free
+        first += cuda.gridDim.x * groups
+    if not call.is_backward:  # counting comes last: the passes above have no registers to spare
         thread = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
         counted = count_rows(call, thread, cuda.gridDim.x * cuda.blockDim.x)
         finish(call, plus(counted, Sums(total, 0.0, 0, int64(invalid))))

@@ -6,6 +6,7 @@ from rawmask._backends.jit import Pointer, Real, Record, inline
 from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, ZERO, exp
 from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import pointer
+from rawmask._backends.jit.logits import logit_of, transform_of
 from rawmask._backends.jit.operands import class_weight_of, real_or, row_weight
 from rawmask._backends.jit.softmax import (
     Slope,
@@ -15,9 +16,10 @@ from rawmask._backends.jit.softmax import (
     save_slope,
     saved_slope,
     scaled,
+    weighted_gap,
 )
 from rawmask._backends.jit.summary import gradient_scale
-from rawmask._backends.numba_cuda.reduce import add, maximum, team_reduce
+from rawmask._backends.numba_cuda.reduce import add, group_reduce, maximum
 from rawmask._problem.record import MASKED
 
 
@@ -32,7 +34,7 @@ class Running(NamedTuple):
     others: Real
     label_weight: Real
     other_weight: Real
-    spread: Real
+    weighted_gaps: Real
     ties: Real  # soft targets: the classes at the maximum
     negatives: Real  # soft targets: the bad ones
 
@@ -46,42 +48,53 @@ def nothing_seen(storage: Any) -> Running:
 
 @inline
 def _raise_maximum(seen: Running, x: Real, formula: Any) -> Running:
-    old, label_logit, others, label_weight, other_weight, spread, ties, negatives = seen
+    old, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
     new = max(old, x)
     if formula.weighs_classes:
-        spread += times(label_weight + other_weight, new - old)
+        weighted_gaps += times(label_weight + other_weight, new - old)
     if formula.is_soft and new > old:
         others, other_weight = others + ties, other_weight + label_weight
         ties = label_weight = ZERO
     others *= exp(old - new)
-    return Running(new, label_logit, others, label_weight, other_weight, spread, ties, negatives)
+    return Running(
+        new, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
+    )
 
 
 @inline
 def _add_class(seen: Running, x: Real, weight: Real, is_label: bool, formula: Any) -> Running:
     """For an `x` that is not above the maximum."""
-    top, label_logit, others, label_weight, other_weight, spread, ties, negatives = seen
+    top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
     apart = x == top if formula.is_soft else is_label
     label_logit = x if is_label else label_logit
     others += ZERO if apart else exp(x - top)
     if formula.weighs_classes:
         label_weight += weight if apart else ZERO
         other_weight += ZERO if apart else weight
-        spread += times(weight, top - x + formula.offset(weight))
+        weighted_gaps += weighted_gap(weight, top - x, formula)
     if formula.is_soft:
         ties = ties + (ONE if apart else ZERO)
         negatives = negatives + (ONE if weight < ZERO else ZERO)
-    return Running(top, label_logit, others, label_weight, other_weight, spread, ties, negatives)
+    return Running(
+        top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
+    )
 
 
 @inline
-def add_one(seen: Running, x: Real, weight: Real, is_label: bool, formula: Any) -> Running:
+def add_one(
+    call: Record, seen: Running, stored: Real, weight: Real, is_label: bool, formula: Any
+) -> Running:
+    x, _ = logit_of(stored, transform_of(call, type(stored)), formula)
     return _add_class(_raise_maximum(seen, x, formula), x, weight, is_label, formula)
 
 
 @inline
-def add_many(seen: Running, x: Pointer, weights: Pointer, count: int, formula: Any) -> Running:
-    """Add classes that are not the label, and rescale once for all of them."""
+def add_many(
+    call: Record, seen: Running, x: Pointer, weights: Pointer, count: int, formula: Any
+) -> Running:
+    """Add stored numbers that are not the label's, and rescale once for all of them."""
+    for i in range(count):
+        x[i], _ = logit_of(x[i], transform_of(call, type(x[0])), formula)
     largest = x[0]
     for i in range(1, count):
         largest = max(largest, x[i])
@@ -100,35 +113,40 @@ def merge(a: Running, b: Running, formula: Any) -> Running:
         a.others + b.others,
         a.label_weight + b.label_weight,
         a.other_weight + b.other_weight,
-        a.spread + b.spread,
+        a.weighted_gaps + b.weighted_gaps,
         a.ties + b.ties,
         a.negatives + b.negatives,
     )
 
 
 @inline
-def merge_team(seen: Running, team: int, formula: Any) -> Running:
-    seen = _raise_maximum(seen, team_reduce(seen.maximum, team, maximum), formula)
-    top, label_logit, others, label_weight, other_weight, spread, ties, negatives = seen
-    others = team_reduce(others, team, add)
+def merge_group(seen: Running, group: int, formula: Any) -> Running:
+    seen = _raise_maximum(seen, group_reduce(seen.maximum, group, maximum), formula)
+    top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
+    others = group_reduce(others, group, add)
     if formula.is_soft:
-        ties, negatives = team_reduce(ties, team, add), team_reduce(negatives, team, add)
+        ties, negatives = group_reduce(ties, group, add), group_reduce(negatives, group, add)
     else:
-        label_logit = team_reduce(label_logit, team, add)
+        label_logit = group_reduce(label_logit, group, add)
     if formula.weighs_classes:
-        label_weight = team_reduce(label_weight, team, add)
-        other_weight, spread = team_reduce(other_weight, team, add), team_reduce(spread, team, add)
-    return Running(top, label_logit, others, label_weight, other_weight, spread, ties, negatives)
+        label_weight = group_reduce(label_weight, group, add)
+        other_weight, weighted_gaps = (
+            group_reduce(other_weight, group, add),
+            group_reduce(weighted_gaps, group, add),
+        )
+    return Running(
+        top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
+    )
 
 
 @inline
 def _evaluate(call: Record, seen: Running, label: int, formula: Any) -> tuple[Real, Slope]:
-    top, label_logit, others, label_weight, other_weight, spread, ties, _ = seen
+    top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, _ = seen
     if formula.is_soft:
         label_logit, others = top if ties else -INFINITY, others + max(ties - ONE, ZERO)
     elif not formula.weighs_classes:
         label_weight = class_weight_of(call, label, type(top))
-    found = Statistics(top, label_logit, others, label_weight, other_weight, spread)
+    found = Statistics(top, label_logit, others, label_weight, other_weight, weighted_gaps)
     loss, slope = evaluate_row(call, formula, found)
     # A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
     has_label = not formula.is_soft or ties == ONE
@@ -152,7 +170,7 @@ def conclude_row(
     loss, slope = real(NAN), _slope_of_bad_data(real)
     if label >= 0 and seen.negatives == ZERO:
         loss, slope = _evaluate(call, seen, label, formula)
-    if not owner or call.replay:
+    if not owner or call.is_backward:
         return slope, real(0), False
     loss = real(0) if label == MASKED else row_weight(call, row, real) * loss
     if call.values:
@@ -163,7 +181,7 @@ def conclude_row(
 
 
 @inline
-def replayed_slope(call: Record, row: int, label: int, real: Any) -> Slope:
+def slope_from_forward(call: Record, row: int, label: int, real: Any) -> Slope:
     return saved_slope(call, row, real) if label >= 0 else _slope_of_bad_data(real)
 
 
@@ -175,10 +193,13 @@ def with_gain(call: Record, row: int, slope: Slope) -> Slope:
 
 
 @inline
-def gradient_at(slope: Slope, x: Real, weight: Real, is_label: bool, formula: Any) -> Real:
+def gradient_at(
+    call: Record, slope: Slope, stored: Real, weight: Real, is_label: bool, formula: Any
+) -> Real:
+    x, inner_slope = logit_of(stored, transform_of(call, type(stored)), formula)
     if formula.is_soft:  # a maximum that is not shared stands in for the label
         is_label = x == slope.maximum and slope.label == slope.label
     elsewhere = slope.a * exp(x - slope.maximum)
     if formula.weighs_classes:
         elsewhere += slope.b * weight
-    return slope.label if is_label else elsewhere
+    return (slope.label if is_label else elsewhere) * inner_slope

@@ -18,7 +18,7 @@ from rawmask._backends.numba_cuda.softmax import (
     Running,
     conclude_row,
     merge,
-    merge_team,
+    merge_group,
     nothing_seen,
 )
 from rawmask._backends.numba_cuda.summary import Sums, count_rows, is_last_block, plus, publish
@@ -51,7 +51,7 @@ def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None
             x = _result_of(call, row * call.pieces + piece, storage)
             seen = merge(seen, Running(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]), formula)
             piece += WARP
-        seen = merge_team(seen, WARP, formula)
+        seen = merge_group(seen, WARP, formula)
         _, loss, is_bad = conclude_row(call, row, label, seen, lane == 0, formula)
         sums = plus(sums, Sums(float64(loss), 0.0, 0, int64(is_bad)))
         row += cuda.blockDim.x // WARP

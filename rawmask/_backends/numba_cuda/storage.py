@@ -121,9 +121,8 @@ def store(address: int, x: Real, storage: Any) -> None:
 
 
 @inline
-def unpack(words: Pointer, count: int, out: Pointer, vector: Any) -> None:
-    """Convert `count` vectors."""
-    for i in range(count * vector.words):
+def unpack(words: Pointer, out: Pointer, vector: Any) -> None:
+    for i in range(vector.words):
         vector.unpack(words[i], out, i * vector.packed)
 
 
@@ -131,7 +130,7 @@ def unpack(words: Pointer, count: int, out: Pointer, vector: Any) -> None:
 def load_vector(address: int, out: Pointer, vector: Any) -> None:
     words = local_array(vector.word, MAX_WORDS)
     load_words(address, words, 0, vector)
-    unpack(words, 1, out, vector)
+    unpack(words, out, vector)
 
 
 @inline

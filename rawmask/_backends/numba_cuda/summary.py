@@ -18,7 +18,7 @@ from rawmask._backends.numba_cuda.intrinsics import (
     keep_rolled,
     last_block_flag,
 )
-from rawmask._backends.numba_cuda.reduce import add, team_reduce
+from rawmask._backends.numba_cuda.reduce import add, group_reduce
 from rawmask._backends.numba_cuda.selection import label_of
 from rawmask._problem.record import BAD, MASKED
 
@@ -52,10 +52,10 @@ def count_position(call: Record, position: int, label: int) -> Sums:
 
 @inline
 def block_sums(own: Sums) -> Sums:
-    team = int64(cuda.blockDim.x)
-    total, weight = team_reduce(own.total, team, add), team_reduce(own.weight, team, add)
+    group = int64(cuda.blockDim.x)
+    total, weight = group_reduce(own.total, group, add), group_reduce(own.weight, group, add)
     return Sums(
-        total, weight, team_reduce(own.kept, team, add), team_reduce(own.invalid, team, add)
+        total, weight, group_reduce(own.kept, group, add), group_reduce(own.invalid, group, add)
     )
 
 

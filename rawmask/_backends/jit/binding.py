@@ -1,0 +1,52 @@
+"""A catalogue entry as Numba needs it: its function and its traits, known at compile time."""
+
+import functools
+import itertools
+from typing import Any
+
+from rawmask._backends.jit import Real, Static, formulas, inline, inline_any
+from rawmask._problem.catalogue import TRAITS, Formula
+
+_NOISE = ("During:", "File ", "Failed in", "TypingError: Failed in", "raised from", "^", "<source")
+_user_numbers = itertools.count()
+
+
+@functools.cache
+def bind(formula: Formula) -> Static:
+    """Its `function` takes the record's parameters as one tuple."""
+    is_builtin, count = formula.function is None, len(formula.parameters)
+    scalar = inline_any(formula.function) if formula.function else getattr(formulas, formula.name)
+
+    @inline
+    def pointwise(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real]:
+        loss, slope = scalar(x, y, *parameters[:count])
+        return type(x)(loss), type(x)(slope)
+
+    @inline
+    def softmax(row: formulas.Row, parameters: tuple[Real, ...]) -> formulas.SoftmaxResult:
+        return scalar(row, *parameters[:count])
+
+    traits = {name: getattr(formula, name) for name in TRAITS}
+    name = formula.name if is_builtin else f"user{next(_user_numbers)}"
+    return Static(
+        f"{name}_{''.join(str(int(x)) for x in traits.values())}",
+        function=pointwise if formula.kind == "pointwise" else softmax,
+        is_builtin=is_builtin,
+        transforms=bool(formula.transform),
+        **traits,
+    )
+
+
+def uncompilable(formula: Any, error: Exception) -> TypeError:
+    """For a user's function: one line in place of Numba's many, the innermost cause."""
+    lines = [line.strip(" >") for line in str(error).splitlines()]
+    causes = [
+        line
+        for previous, line in itertools.pairwise(["", *lines])
+        if line and not line.startswith(_NOISE) and "Failed in" in previous
+    ]
+    cause = (causes or lines or [type(error).__name__])[-1][:200]
+    return TypeError(
+        f"pointwise_loss: Numba cannot compile {formula.loss}: {cause.rstrip('.:')}. It must use "
+        "only scalar arithmetic and `math`, and return (loss, d loss / d input)."
+    )

@@ -1,0 +1,51 @@
+"""All that this backend uses of numba-cuda's internals. Look here when a new release breaks it."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from llvmlite import ir
+from numba import cuda, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.cuda import dispatcher
+from numba.extending import intrinsic
+from numba.misc.appdirs import user_cache_dir
+
+CACHE_FOLDER = user_cache_dir("numba")
+
+
+class _ByValue(ir.values.ArgumentAttributes):
+    """llvmlite writes `byval(type)`, which NVVM's older dialect of LLVM does not parse."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _to_list(self, type: Any) -> list[str]:
+        return ["byval", "align 8"]
+
+
+@intrinsic
+def pass_by_value(typing: Any, record: Any) -> Any:
+    """Give a kernel's one record parameter the layout of a C struct, in place of a pointer."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.function.args[-1].attributes = _ByValue()
+        return context.get_dummy_value()
+
+    return types.void(record), generate
+
+
+def compile_ptx(
+    kernel: Callable[..., None], signature: Any, architecture: int, threads: int
+) -> str:
+    """Without a driver, which Numba would ask what GPU to compile the kernel's helpers for."""
+    capability = divmod(architecture, 10)
+    with global_compiler_lock:
+        original = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        try:
+            return cuda.compile_ptx(
+                kernel, signature, cc=capability, lineinfo=True, launch_bounds=threads
+            )[0]
+        finally:
+            dispatcher.get_current_device = original

@@ -1,0 +1,79 @@
+"""Imports run one way, and the catalogue agrees with what is written by hand."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import rawmask as rm
+from rawmask._backends.jit import formulas
+from rawmask._problem.catalogue import CATALOGUE
+from tests.backends.test_processes import python
+
+ROOT = Path(__file__).parents[2]
+CORE = {"_arrays", "_autodiff", "_problem", "_backends", "_losses"}
+MAY_IMPORT = {
+    "_arrays": set(),
+    "_autodiff": {"_arrays"},
+    "_problem": {"_arrays"},
+    "_backends": {"_problem", "_arrays"},
+    "_losses": CORE,
+    "torch": CORE | {""},
+    "_cli": CORE | {""},
+}
+INTERNALS = {"_backends/jit/cpu_internals.py", "_backends/numba_cuda/internals.py"}
+
+
+def imports(path):
+    """The full names of all that it imports, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (x.name for x in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            yield from (f"{node.module}.{x.name}" for x in node.names)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_run_one_way(package):
+    names = {x for path in (ROOT / "rawmask" / package).rglob("*.py") for x in imports(path)}
+    own = {f"{x}.".split(".")[1] for x in names if x.split(".")[0] == "rawmask"}
+    assert own and own <= MAY_IMPORT[package] | {package}
+    libraries = {x.split(".")[0] for x in names}
+    assert package in ("_backends", "_cli") or not libraries & {"numba", "llvmlite"}
+    assert package not in CORE or not libraries & {"torch", "jax", "transformers"}
+
+
+def test_two_modules_hold_all_use_of_numbas_internals():
+    private = r"numba\.(core|np|cpython|cuda\.\w+\.)|llvmlite\.binding"
+    assert INTERNALS == {
+        str(path.relative_to(ROOT / "rawmask"))
+        for path in (ROOT / "rawmask").rglob("*.py")
+        if any(re.match(private, name) for name in imports(path))
+    }
+
+
+def test_the_cupy_backend_and_the_command_load_no_numba():
+    code = """
+import sys, numpy as np, rawmask as rm, rawmask._cli
+from tests.emulator import emulated_gpu
+with emulated_gpu() as gpu:
+    print(float(rm.masked_mean(gpu.array(np.ones(3)))), "numba" in sys.modules)
+"""
+    assert python(code) == "1.0 False\n"
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_the_catalogue_agrees_with_the_functions_and_formulas(name):
+    entry, accepted = CATALOGUE[name], inspect.signature(getattr(rm, name)).parameters
+    names = [x.name for x in entry.parameters]
+    for parameter in entry.parameters:
+        assert accepted[parameter.name].default in (parameter.default, inspect.Parameter.empty)
+    if scalar := getattr(formulas, entry.name, None):
+        arguments = list(inspect.signature(scalar).parameters)
+        assert arguments[1 if arguments[0] == "row" else 2 :] == names
+        struct = f"struct {entry.name.title().replace('_', '')} {{"
+        members = (ROOT / "cuda/backends/formulas.cuh").read_text().split(struct)[1].split()
+        assert [x.strip(",;") for x in members[1 : 1 + len(names)]] == names
