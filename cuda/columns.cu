@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
       const i64 row = position + i;
       slopes[i] = has_saved_slopes(call) ? saved_slope(call, row, labels[i])
                                          : conclude_row(call, row, labels[i], found[i], true, sums);
-      if (GRADIENT && labels[i] >= 0) slopes[i] = slopes[i] * row_gain(call, row, scale);
+      if (GRADIENT && labels[i] >= 0) slopes[i] = with_gain(call, row, slopes[i], scale);
     }
     if (GRADIENT) write_gradient(call, position, any_kept, labels, slopes);
   }

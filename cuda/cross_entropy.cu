@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     }
     if (!GRADIENT) continue;
 
-    slope = slope * row_gain(call, row, scale);
+    slope = with_gain(call, row, slope, scale);
     char* const gradient = locate(call.gradient, row);
     if (has_single)
       store(gradient + i64(single.index) * SIZE,

@@ -17,20 +17,24 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_cons
     if (GRADIENT) view.use_cache(group_index * int(call.cache_bytes), call.cache_bytes);
 
     const bool owner = has_row && view.lane == 0;
-    const Slope slope = has_saved_slopes(call)
-                            ? saved_slope(call, row, label)
-                            : conclude_row(call, row, label, view.scan(), owner, sums);
+    view.classes = allowed_classes(call, row, label >= 0, view.lane, group);
+    const Slope slope = has_saved_slopes(call) ? saved_slope(call, row, label)
+                                               : conclude_row(call, row, label, view.scan(), owner,
+                                                              sums, view.classes);
     if (!GRADIENT) continue;
 
     group_barrier(group);  // the cache is complete, and the gradient may overwrite the logits
     char* gradient = locate(call.gradient, row);
     view.end = end;
-    if (label >= 0)
-      view.write_gradient(gradient, slope * row_gain(call, row, gradient_scale(call)));
+    if (label >= 0 && !PICKS_LABEL)
+      view.write_gradient(gradient, with_gain(call, row, slope, gradient_scale(call)));
     else if (has_row)
       fill_row(gradient, call.gradient.step, begin, end, view.lane, group,
-               label == MASKED ? 0 : not_a_number());
+               label == BAD ? not_a_number() : 0);
     group_barrier(group);  // the cache is free
+    if (PICKS_LABEL && owner && label >= 0)
+      store(gradient + label * call.gradient.step,
+            with_gain(call, row, slope, gradient_scale(call)).label);
   }
   if (call.is_backward) return;
   // Counting comes last, because the passes above have no registers to spare for it.

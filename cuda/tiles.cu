@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_con
     }
     if (!GRADIENT) continue;
 
-    if (label >= 0) slope = slope * row_gain(call, row, scale);
+    if (label >= 0) slope = with_gain(call, row, slope, scale);
     for (int i = lane; has_row && i < classes; i += group) {
       const int j = class_at(i);
       Real x = label == MASKED ? 0 : not_a_number();

@@ -59,6 +59,51 @@ def kl_divergence(x, t):
     return loss + np.where(t == 0, 0, t * np.log(t)).sum(axis=1), *terms
 
 
+def nll_loss(x, y, class_weight):
+    one_hot, w = y[:, None] == np.arange(x.shape[1]), class_weight[y]
+    return -w * x[one_hot], -w[:, None] * one_hot
+
+
+def _times(weight, x):
+    return np.where(weight == 0, 0, weight * x)
+
+
+def distillation_loss(x, y, temperature=1.0, beta=0.0, teacher_logit_scale=1, teacher_softcap=None):
+    y, _ = transformed(y, teacher_logit_scale, teacher_softcap)
+    log_s, log_t = log_softmax(x / temperature), log_softmax(y / temperature)
+    s, t = np.exp(log_s), np.exp(log_t)
+    if beta == 0:
+        return _times(t, log_t - log_s).sum(axis=1), s / temperature, -t / temperature
+    log_m = log_t if beta == 1 else np.logaddexp(np.log(beta) + log_t, np.log1p(-beta) + log_s)
+    students, share = _times(s, log_s - log_m).sum(axis=1), 1 - beta or 1
+    loss = share * students + beta * _times(t, log_t - log_m).sum(axis=1)
+    terms = _times(s, log_s), -_times(s, log_m), -s * students[:, None]
+    return loss, *(share / temperature * term for term in terms)
+
+
+def transformed(x, scale, cap):
+    """The logits, and their derivatives."""
+    if cap is None:
+        return scale * x, np.full(x.shape, float(scale))
+    capped = np.where(x == -np.inf, x, cap * np.tanh(scale * x / cap))
+    return capped, scale / np.cosh(scale * x / cap) ** 2
+
+
+def _on_logits(formula, x, y, allowed, logit_scale=1.0, softcap=None, **options):
+    """Each row by itself if there is a class mask, whose excluded classes are deleted."""
+    x, slopes = transformed(x, logit_scale, softcap)
+    if allowed is None:
+        losses, *terms = formula(x, y, **options)
+        return losses, *(term * slopes for term in terms)
+    losses, all_terms = np.zeros(len(x)), np.zeros((4, *x.shape))
+    for i, own in enumerate(allowed):
+        target = y[i, own] if y.ndim > 1 else own[: y[i]].sum()
+        chosen = {k: v[own] if k == "class_weight" else v for k, v in options.items()}
+        (losses[i],), *terms = formula(x[i, own][None], target[None], **chosen)
+        all_terms[: len(terms), i, own] = np.concatenate(terms) * slopes[i, own]
+    return losses, *all_terms
+
+
 def _is_sentinel(target, sentinels):
     found = np.zeros(target.shape, bool)
     for sentinel in [] if sentinels is None else np.array(sentinels, object).ravel():
@@ -102,7 +147,13 @@ def compute(name, input, target=None, *, upstream=1.0, **options):
         options["pos_weight"] = np.broadcast_to(options["pos_weight"], positions)[kept].astype(
             np.float64
         )
-    losses, *terms = (TEXTBOOK.get(name) or globals()[name])(x[kept], y, **options)
+    if axis is None:
+        losses, *terms = TEXTBOOK[name](x[kept], y, **options)
+    else:
+        if (allowed := options.pop("class_mask", None)) is not None:
+            allowed = np.moveaxis(allowed, axis if allowed.ndim > 1 else 0, -1) != 0
+            allowed = np.broadcast_to(allowed, x.shape)[kept]
+        losses, *terms = _on_logits(globals()[name], x[kept], y, allowed, **options)
 
     weight = divisors.sum()
     if reduction == "sequence_mean":

@@ -8,8 +8,8 @@ import pytest
 
 BFLOAT16 = ml_dtypes.bfloat16
 DTYPES = (np.float32, BFLOAT16, np.float16, np.float64)
-LABELLED = ("cross_entropy", "focal_loss")
-SOFT = ("soft_cross_entropy", "kl_divergence")
+LABELLED = ("cross_entropy", "focal_loss", "nll_loss")
+SOFT = ("soft_cross_entropy", "kl_divergence", "distillation_loss")  # a target of the input's shape
 
 
 class Row(NamedTuple):
@@ -41,7 +41,11 @@ class Row(NamedTuple):
 
         x = placed(3 * rng.normal(size=(*positions, classes)))
         target = rng.integers(0, classes, positions)
-        if self.name in SOFT:
+        if self.name == "nll_loss":
+            x = -abs(x)
+        if self.name == "distillation_loss":
+            target = placed(3 * rng.normal(size=(*positions, classes)))
+        elif self.name in SOFT:
             target = placed(rng.dirichlet(np.full(classes, 0.5), positions))
         return (x, np.asarray(target)), {**self.options, "axis": axis}
 
@@ -80,6 +84,7 @@ CROSS_ENTROPY = Row("cross_entropy", {})
 MSE = Row("mse_loss", {}, lambda x, y: ((x - y) ** 2, 2 * (x - y)))
 SMOOTHED = Row("cross_entropy", {"label_smoothing": 0.1, "z_loss": 0.01})
 KL = Row("kl_divergence", {})
+DISTILLATION = Row("distillation_loss", {"temperature": 2.0, "beta": 0.3})
 LOSSES = [
     CROSS_ENTROPY,
     MSE,
@@ -93,6 +98,8 @@ LOSSES = [
     Row("binary_cross_entropy_with_logits", {"pos_weight": 2.5}, binary_cross_entropy_with_logits),
     Row("sigmoid_focal_loss", {"alpha": 0.3, "gamma": 1.5}, sigmoid_focal_loss),
     Row("masked_mean", {}, lambda x, y: (x, np.ones_like(x))),
+    Row("nll_loss", {}),
+    DISTILLATION,
 ]
 TEXTBOOK = {row.name: row.textbook for row in LOSSES}
 CLASS_LOSSES = [row for row in LOSSES if row.has_classes]

@@ -6,7 +6,7 @@
 DEVICE float fast_exp(float x) { return __expf(x); }
 DEVICE double fast_exp(double x) { return exp(x); }
 
-// 1 / x for x from 1 to 2.
+// 1 / x for x from 1 to 2^126.
 DEVICE float fast_reciprocal(float x) { return __fdividef(1, x); }
 DEVICE double fast_reciprocal(double x) { return 1 / x; }
 

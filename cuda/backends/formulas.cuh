@@ -2,7 +2,7 @@
 // A formula is scalar code that never sees a mask, a reduction or a storage type. Its members are
 // its parameters, in the catalogue's order.
 #pragma once
-#include "arrays/numbers.cuh"
+#include "problem/operands.cuh"
 
 // factor * x, where a factor of 0 also cancels an infinite x. A NaN still shows.
 DEVICE Real times(Real factor, Real x) { return factor * ((factor == 0) & isinf(x) ? 0 : x); }
@@ -90,7 +90,8 @@ struct SigmoidFocal {
 // Softmax formulas
 
 struct Row {
-  Real p, q, surprise, log_sum_exp, label_weight, classes, other_weight, weighted_surprise;
+  Real p, q, surprise, log_sum_exp, label_weight, classes, other_weight, weighted_surprise,
+      mean_gap;
 };
 
 // The gradient of every class j but the label is a * p[j] + b * weight[j].
@@ -137,12 +138,26 @@ struct Focal {
   }
 };
 
+struct Likelihood {
+  DEVICE RowResult at(const Row& row) const {
+    return {row.label_weight * row.surprise, 0, 0, -row.label_weight};
+  }
+};
+
+// Its gradient depends on three upstreams, so this gives what `with_gain` needs to combine them.
+struct TokenStats {
+  DEVICE RowResult at(const Row& row) const {
+    return {-row.surprise, 1, row.mean_gap, row.q / row.p};
+  }
+};
+
+// For the losses that take several passes, whose kernels have the mathematics too.
+struct OwnKernel {
+  DEVICE RowResult at(const Row&) const { return {}; }
+};
+
 // A file is compiled for one formula, which Python defines as FORMULA, along with its traits.
 using Formula = FORMULA;
-
-DEVICE Real parameter_of(const Call& call, int i) {
-  return SIZE == 8 ? Real(call.parameters[i]) : call.parameters32[i];
-}
 
 // The first parameter may differ between positions.
 DEVICE Formula formula_of(const Call& call, Real first) {

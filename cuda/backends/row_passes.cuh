@@ -5,12 +5,14 @@
 
 struct RowView {
   // Loads that a thread has in flight. With weights, more would not fit 64 registers.
-  static constexpr int SINGLES = IS_SOFT ? 2 : 4, VECTORS = WEIGHS_CLASSES ? 1 : 4;
+  static constexpr int IS_PLAIN = !(WEIGHS_CLASSES || MASKS_CLASSES || TRANSFORM == 2);
+  static constexpr int SINGLES = IS_SOFT || MASKS_CLASSES ? 2 : 4, VECTORS = IS_PLAIN ? 4 : 1;
 
   const Call& call;
   const Operand& weights;  // the soft targets or the class weights
-  const char *logits, *row_weights;
+  const char *logits, *row_weights, *flags;
   int lane, group, label, begin, end;
+  int classes = call.classes;  // that are allowed
   // The first classes of the row are kept in shared memory, at the alignment that they had.
   int cache = 0, cached = 0;
 
@@ -19,6 +21,7 @@ struct RowView {
         weights(IS_SOFT ? call.target : call.class_weight),
         logits(locate(call.input, row)),
         row_weights(IS_SOFT ? locate(weights, row) : weights.address),
+        flags(MASKS_CLASSES ? locate(call.class_mask, row) : nullptr),
         lane(threadIdx.x & (int(call.group) - 1)),
         group(call.group),
         label(IS_SOFT ? -1 : label),
@@ -47,7 +50,7 @@ struct RowView {
   // Weights of a rare type make the whole row go singly, which keeps the vector loops short.
   DEVICE bool allows_vectors(const Operand& operand) const {
     const bool rare = weights.address && weights.kind != Storage::KIND && weights.kind != FLOAT32;
-    return operand.step == SIZE && !(WEIGHS_CLASSES && rare);
+    return operand.step == SIZE && !(WEIGHS_CLASSES && rare) && !ADJUSTS_TARGET;
   }
 
   DEVICE void weight_vector(int j, Real* out) const {
@@ -62,10 +65,30 @@ struct RowView {
                                                : load<Float32>(address);
   }
 
+  // The logits of N classes from `j` on. Applies the class mask to them and to their weights `w`.
+  template <int N>
+  DEVICE Logits<N> classes_at(int j, const Vector<N>& stored, Real* w) const {
+    Logits<N> x(call, stored);
+#pragma unroll
+    for (int i = 0; i < N; i++, j++) {
+      if (MASKS_CLASSES && !allows(call.class_mask, flags, j)) {
+        x.exclude(i);
+        w[i] = IS_SOFT && w[i] > 0 ? -1 : 0;  // a negative soft target is bad data
+      } else if (ADJUSTS_TARGET && w[i] >= 0) {
+        const Real smoothing = parameter_of(call, 0);
+        w[i] = w[i] * (1 - smoothing) + smoothing * fast_reciprocal(Real(classes));
+        if (call.weight.address)
+          w[i] *= load_real(call.weight, call.weight.address + j * call.weight.step);
+      }
+    }
+    return x;
+  }
+
   // Every thread of the group gets the statistics of classes `begin` to `end`.
   DEVICE Statistics scan() const {
     const Partition parts(logits, allows_vectors(call.input), begin, end, label);
     Statistics found;
+    if (PICKS_LABEL) return {0, lane == 0 && label >= 0 ? Storage::widen(in_memory(label)) : 0};
 #pragma unroll 1
     for (int first = lane; first < parts.singles(); first += SINGLES * group) {
       Element batch[SINGLES] = {};
@@ -77,7 +100,9 @@ struct RowView {
         if (i >= parts.singles()) continue;
         const int j = parts.single(i);
         if (j < cached) in_cache<Element>(j) = batch[k];
-        found.add(logit_of(call, batch[k]), weight(j), j == label);
+        Real w = weight(j);
+        const Logits<1> x = classes_at<1>(j, {batch[k]}, &w);
+        found.add(x, w, j == label);
       }
     }
 #pragma unroll 1
@@ -93,7 +118,7 @@ struct RowView {
         if (j + WIDTH <= cached) in_cache<Vector<>>(j) = batch[k];
         Real w[WIDTH] = {};
         weight_vector(j, w);
-        found.add({call, batch[k]}, w);
+        found.add(classes_at(j, batch[k], w), w);
       }
     }
     found.merge_group(group);
@@ -119,7 +144,7 @@ struct RowView {
       }
       Real w[WIDTH] = {};
       weight_vector(j, w);
-      store_evict_first(gradient + i64(j) * SIZE, slope.at({call, stored}, w));
+      store_evict_first(gradient + i64(j) * SIZE, slope.at(classes_at(j, stored, w), w));
     }
   }
 
@@ -136,8 +161,9 @@ struct RowView {
       for (int k = 0, i = first; k < SINGLES; k++, i += group) {
         if (i >= parts.singles()) continue;
         const int j = parts.single(i);
-        store(gradient + j * call.gradient.step,
-              slope.at(logit_of(call, batch[k]), weight(j), j == label));
+        Real w = weight(j);
+        const Logits<1> x = classes_at<1>(j, {batch[k]}, &w);
+        store(gradient + j * call.gradient.step, slope.at(x, w, j == label));
       }
     }
     if (call.input.step == SIZE && (u64(logits) - u64(gradient)) % 16 == 0)

@@ -5,14 +5,19 @@
 #include "backends/logits.cuh"
 #include "backends/summary.cuh"
 
+constexpr Real LARGEST = sizeof(Real) == 4 ? 3.4028234663852886e38 : 1.7976931348623157e308;
+
+// For a gap, which then gives 0 when it is multiplied by its exp(-gap).
+DEVICE Real finite(Real gap) { return fmin(gap, LARGEST); }
+
 // A row's gradient: `label` at the label, else a * exp(x[j] - maximum) + b * weight[j].
+// With an entropy, every class gets b * exp(-gap[j]) * gap[j], the label too.
 struct alignas(16) Slope {
   Real maximum, a, b, label;
 
   static DEVICE Slope of_bad_data() {
     return {not_a_number(), not_a_number(), not_a_number(), not_a_number()};
   }
-  DEVICE Slope operator*(Real gain) const { return {maximum, a * gain, b * gain, label * gain}; }
 
   // Of the stored number behind `logits.values[i]`.
   template <int N>
@@ -20,9 +25,9 @@ struct alignas(16) Slope {
     const Real x = logits.values[i];
     // Soft targets have no label: a maximum that is not shared stands in, see `Statistics`.
     if (IS_SOFT) is_label = x == maximum && !isnan(label);
-    const Real softmax = a * fast_exp(x - maximum);
+    const Real term = fast_exp(x - maximum), softmax = a * term;
     const Real gradient = is_label ? label : WEIGHS_CLASSES ? softmax + b * weight : softmax;
-    return TRANSFORM ? gradient * logits.slopes[i] : gradient;
+    return logits.chain(i, HAS_ENTROPY ? gradient + b * term * finite(maximum - x) : gradient);
   }
 
   DEVICE Real at(const Logits<1>& logit, Real weight, bool is_label) const {
@@ -48,12 +53,13 @@ constexpr Real NOTHING = -0.0;
 // rest, and with it the whole loss. With soft targets, the classes at the maximum are left out.
 struct Statistics {
   // Finite, so that a run of -inf logits gives exp(-inf), not exp(-inf + inf).
-  Real maximum = sizeof(Real) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308;
+  Real maximum = -LARGEST;
   Real label_logit = NOTHING;
   Real others = NOTHING;                                // the sum of exp(-gap[j])
   Real label_weight = NOTHING, other_weight = NOTHING;  // sums of weight[j]
-  Real weighted_gaps =
-      NOTHING;  // the sum of weight[j] * gap[j]; for KL, with log weight[j] added to the gap
+  // The sum of weight[j] * gap[j]. For KL, log weight[j] is added to the gap. For an entropy, the
+  // weights are the terms of `others`.
+  Real weighted_gaps = NOTHING;
   Real ties = 0, negatives = 0;  // soft targets: classes at the maximum, and bad ones
 
   DEVICE void raise_maximum(Real x) {
@@ -63,7 +69,9 @@ struct Statistics {
       others += ties, other_weight += label_weight;
       ties = label_weight = 0;
     }
-    others *= fast_exp(maximum - raised);
+    const Real shrink = fast_exp(maximum - raised);
+    others *= shrink;
+    if (HAS_ENTROPY) weighted_gaps = weighted_gaps * shrink + others * finite(raised - maximum);
     maximum = raised;
   }
 
@@ -72,7 +80,9 @@ struct Statistics {
     const bool apart = IS_SOFT ? x == maximum : is_label;
     if (is_label) label_logit = x;
     const Real gap = maximum - x;
-    others += apart ? NOTHING : fast_exp(-gap);
+    const Real term = apart ? NOTHING : fast_exp(-gap);
+    others += term;
+    if (HAS_ENTROPY) weighted_gaps += term * finite(gap);
     if (WEIGHS_CLASSES) {
       label_weight += apart ? weight : NOTHING, other_weight += apart ? NOTHING : weight;
       weighted_gaps += times(weight, SUBTRACTS_ENTROPY && weight > 0 ? gap + log(weight) : gap);
@@ -109,8 +119,8 @@ struct Statistics {
     if (WEIGHS_CLASSES) {
       label_weight = total(label_weight, other.label_weight);
       other_weight = total(other_weight, other.other_weight);
-      weighted_gaps = total(weighted_gaps, other.weighted_gaps);
     }
+    if (WEIGHS_CLASSES || HAS_ENTROPY) weighted_gaps = total(weighted_gaps, other.weighted_gaps);
     if (IS_SOFT) ties = total(ties, other.ties), negatives = total(negatives, other.negatives);
   }
 
@@ -138,9 +148,10 @@ DEVICE Real weight_of_class(const Call& call, int j) {
 struct Evaluation {
   Real loss;
   Slope slope;
+  Real entropy, log_sum_exp;
 };
 
-DEVICE Evaluation evaluate_row(const Call& call, Statistics found, int label) {
+DEVICE Evaluation evaluate_row(const Call& call, Statistics found, int label, int classes) {
   if (IS_SOFT) {
     found.label_logit = found.ties ? found.maximum : -infinity();
     found.others += fmax(found.ties - 1, Real(0));
@@ -148,35 +159,60 @@ DEVICE Evaluation evaluate_row(const Call& call, Statistics found, int label) {
     found.label_weight = class_weight_of(call, label);
   }
   const Real gap = found.maximum - found.label_logit, own = fast_exp(-gap);
-  const Real log_sum = log1p(found.others + (own - 1)), reciprocal = 1 / (found.others + own);
+  const Real log_sum = PICKS_LABEL ? 0 : log1p(found.others + (own - 1));
+  const Real reciprocal = 1 / (found.others + own);
+  const Real mean_gap = (found.weighted_gaps + own * finite(gap)) * reciprocal;
   const Real q = found.others * reciprocal, all_weight = found.label_weight + found.other_weight;
-  const Row row = {own * reciprocal,   q > 1 ? 1 : q,
-                   gap + log_sum,      found.maximum + log_sum,
-                   found.label_weight, Real(call.classes),
-                   found.other_weight, found.weighted_gaps + all_weight * log_sum};
+  const Row row = {own * reciprocal,
+                   q > 1 ? 1 : q,
+                   gap + log_sum,
+                   found.maximum + log_sum,
+                   found.label_weight,
+                   Real(classes),
+                   found.other_weight,
+                   found.weighted_gaps + all_weight * log_sum,
+                   mean_gap};
   const auto [loss, a, b, label_gradient] = formula_of(call, parameter_of(call, 0)).at(row);
   // A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
   const bool has_label = !IS_SOFT || found.ties == 1;
-  return {loss, {found.maximum, a * reciprocal, b, has_label ? label_gradient : not_a_number()}};
+  return {loss,
+          {found.maximum, a * reciprocal, b, has_label ? label_gradient : not_a_number()},
+          log_sum + mean_gap,
+          row.log_sum_exp};
 }
 
-// What a row's loss is multiplied by in the total.
-DEVICE Real row_weight(const Call& call, i64 row) {
-  return real_or(call.sample_weight, row, Real(1)) * sequence_scale(call, row);
+// The planes after the first, as `STATS` in record.py lists them.
+DEVICE void write_stats(const Call& call, i64 row, int label, const Statistics& found,
+                        const Evaluation& result) {
+  const bool is_correct = found.label_logit == found.maximum && !isnan(result.loss);
+  const Real stats[] = {result.entropy, result.log_sum_exp, result.slope.maximum,
+                        Real(1 + is_correct)};
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    static_cast<Real*>(call.values)[(1 + i) * call.positions + row] =
+        label == MASKED ? 0 : stats[i];
 }
 
 // Evaluates a row whose `label` may be MASKED or BAD. One thread, the `owner`, records the result.
+// `classes` is the number that are allowed.
 DEVICE Slope conclude_row(const Call& call, i64 row, int label, const Statistics& found, bool owner,
-                          Sums& sums) {
-  Evaluation result = {not_a_number(), Slope::of_bad_data()};
-  if (label >= 0 && found.negatives == 0) result = evaluate_row(call, found, label);
+                          Sums& sums, int classes) {
+  const bool is_bad = found.negatives > 0 || (MASKS_CLASSES && classes == 0);
+  Evaluation result = {not_a_number(), Slope::of_bad_data(), not_a_number(), not_a_number()};
+  if (label >= 0 && !is_bad) result = evaluate_row(call, found, label, classes);
   if (owner && !call.is_backward) {
     const Real loss = label == MASKED ? 0 : row_weight(call, row) * result.loss;
-    sums.total += loss, sums.invalid += label >= 0 && found.negatives > 0;
+    sums.total += loss, sums.invalid += label >= 0 && is_bad;
     if (call.values) static_cast<Real*>(call.values)[row] = loss;
+    if (HAS_ENTROPY) write_stats(call, row, label, found, result);
     if (call.slopes) static_cast<Slope*>(call.slopes)[row] = label >= 0 ? result.slope : Slope{};
   }
   return result.slope;
+}
+
+DEVICE Slope conclude_row(const Call& call, i64 row, int label, const Statistics& found, bool owner,
+                          Sums& sums) {
+  return conclude_row(call, row, label, found, owner, sums, call.classes);
 }
 
 // A backward pass finds the slopes of long rows saved. Those of short rows it computes again,
@@ -189,7 +225,14 @@ DEVICE Slope saved_slope(const Call& call, i64 row, int label) {
   return label >= 0 ? static_cast<const Slope*>(call.slopes)[row] : Slope::of_bad_data();
 }
 
-// What a row's slope is multiplied by in the gradient. `scale` is the call's `gradient_scale`.
-DEVICE Real row_gain(const Call& call, i64 row, Real scale) {
-  return row_weight(call, row) * scale * real_or(call.upstream, row, Real(1));
+// Multiplies a row's slope by its weight, its upstream and `scale`, the call's `gradient_scale`.
+DEVICE Slope with_gain(const Call& call, i64 row, const Slope& slope, Real scale) {
+  const auto [maximum, a, b, label] = slope;
+  const Real gain = row_weight(call, row) * scale * real_or(call.upstream, row, Real(1));
+  if (!HAS_ENTROPY) return {maximum, a * gain, b * gain, label * gain};
+  // Here `a` is 1 / sum, `b` the mean gap, and `label` the odds against the label.
+  const char* upstream = locate(call.upstream, row);
+  const Real of_entropy = load_real(call.upstream, upstream + call.upstream.step);
+  const Real of_p = load_real(call.upstream, upstream + 2 * call.upstream.step) - of_entropy * b;
+  return {maximum, a * (of_p - gain), a * of_entropy, gain / (1 + 1 / label) + of_p / (1 + label)};
 }

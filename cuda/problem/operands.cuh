@@ -57,6 +57,15 @@ DEVICE Real sequence_scale(const Call& call, i64 position) {
   return narrowed<Real>(call.sequence_scales[u64(position) / u64(call.sequence_length)]);
 }
 
+// What a row's loss is multiplied by in the total.
+DEVICE Real row_weight(const Call& call, i64 row) {
+  return real_or(call.sample_weight, row, Real(1)) * sequence_scale(call, row);
+}
+
+DEVICE Real parameter_of(const Call& call, int i) {
+  return SIZE == 8 ? Real(call.parameters[i]) : call.parameters32[i];
+}
+
 // These tests look at bits, so they are exact for every type and need no float64 arithmetic.
 DEVICE bool is_zero(const Operand& operand, u64 bits) {
   return (operand.kind > SIGNED ? bits & ~operand.sign : bits) == 0;
@@ -101,6 +110,11 @@ DEVICE Selection select(const Call& call, i64 position, bool reads_target) {
   return {KEPT, target, weight};
 }
 
+// `flags` is the address of a row of the class mask.
+DEVICE bool allows(const Operand& mask, const char* flags, int j) {
+  return !is_zero(mask, load_bits(mask, flags + j * mask.step));
+}
+
 // A position's label, or MASKED or BAD. Without labels, a kept position gives 0.
 DEVICE int label_of(const Call& call, i64 position) {
   const bool reads_target = call.has_labels || call.sentinel_count || call.ignores_nan;
@@ -108,5 +122,8 @@ DEVICE int label_of(const Call& call, i64 position) {
   if (selection.state != KEPT) return selection.state == DROPPED ? MASKED : BAD;
   if (!call.has_labels) return 0;
   const i64 label = as_integer(call.target, selection.target);
-  return u64(label) < u64(call.classes) ? label : BAD;
+  if (u64(label) >= u64(call.classes)) return BAD;
+  const Operand& mask = call.class_mask;
+  return MASKS_CLASSES && mask.address && !allows(mask, locate(mask, position), label) ? BAD
+                                                                                       : label;
 }

@@ -34,8 +34,8 @@ struct Partial {
 };
 
 struct Call {
-  Operand input, target, mask, sample_weight, class_weight, parameter, denominator, upstream;
-  Operand gradient;
+  Operand input, target, mask, sample_weight, class_weight, class_mask, weight, parameter;
+  Operand denominator, upstream, gradient;
 
   Summary* summary;
   void* value;
@@ -54,8 +54,8 @@ struct Call {
   i64 sentinel_count;
   u64 sentinels[9];
   i64 ignores_nan;
-  double parameters[MAX_PARAMETERS], transform[2];
-  float parameters32[MAX_PARAMETERS], transform32[2];
+  double parameters[MAX_PARAMETERS], transform[4];
+  float parameters32[MAX_PARAMETERS], transform32[4];
 
   i64 is_backward, chunk;
   i64 counting_chunk, tile_width, is_cleared;

@@ -11,7 +11,7 @@ from rawmask._arrays.dtypes import FLOAT64, DType
 from rawmask._arrays.errors import BackendError
 from rawmask._problem.call import SHORT_ROW, Call
 from rawmask._problem.catalogue import Formula
-from rawmask._problem.record import SLOPE_FIELDS, SUMMARY_WORDS
+from rawmask._problem.record import STATS, SUMMARY_WORDS
 
 _INT32 = np.dtype(np.int32)
 
@@ -67,14 +67,17 @@ def load_backend(name: str) -> Backend:
 
 
 def saved_arrays(
-    size: int, classes: int, sequences: int | None, real: DType, labels: bool, slopes: bool
+    size: int, classes: int, sequences: int | None, real: DType, labels: bool, slopes: int
 ) -> dict[str, tuple[int, DType]]:
-    """The length and type of each array that a pass leaves for the later ones."""
+    """The length and type of each array that a pass leaves for the later ones.
+
+    `slopes` is the number of reals to save for each long row.
+    """
     saved = {"summary": (SUMMARY_WORDS, FLOAT64)}
     if labels and classes:
         saved["labels"] = size, _INT32
     if slopes and classes > SHORT_ROW:
-        saved["slopes"] = size * SLOPE_FIELDS, real
+        saved["slopes"] = size * slopes, real
     if sequences is not None:
         saved["sequence_scales"] = sequences, FLOAT64
     return saved
@@ -88,14 +91,22 @@ def allocate_saved(call: Call, empty: Callable[..., Array], labels: bool, slopes
     if "summary" in arrays:  # the caller has brought them all
         return
     sequences = call.positions[0] if problem.reduction == "sequence_mean" else None
-    saved = saved_arrays(call.size, problem.classes, sequences, problem.real, labels, slopes)
+    saved = saved_arrays(
+        call.size,
+        problem.classes,
+        sequences,
+        problem.real,
+        labels,
+        slopes * problem.formula.saved_fields,
+    )
     for name, (length, dtype) in saved.items():
         call.attach(name, empty(length, dtype))
 
 
 def allocate_values(call: Call, empty: Callable[..., Array]) -> None:
     if call.problem.reduction == "none" and "values" not in call.arrays:
-        call.attach("values", empty(call.positions, call.problem.real))
+        planes = (len(STATS),) * call.problem.formula.has_entropy
+        call.attach("values", empty(planes + call.positions, call.problem.real))
 
 
 def new_gradient(call: Call, allocate: Callable[..., Array]) -> Any:

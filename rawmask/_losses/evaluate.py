@@ -27,10 +27,20 @@ from rawmask._losses.result import Loss
 from rawmask._problem.call import Call, describe
 from rawmask._problem.catalogue import Task
 from rawmask._problem.grad_out import check_grad_out
-from rawmask._problem.options import ALL_OPTIONS, Settings, check_options
+from rawmask._problem.options import ALL_OPTIONS, Settings, check_options, documenting
 from rawmask._problem.record import INPUTS, MAX_AXES, WORD_OF
 
 REFUSALS = (TypeError, ValueError, ShapeError, BackendError)
+
+takes_options = documenting("""
+    Options of every loss (docs/losses.md has the details):
+        mask: True keeps a position. What is masked may hold anything.
+        sample_weight: a weight for each position; 0 masks it.
+        reduction: "mean" (the default), "sum", "none" or "sequence_mean".
+        denominator, empty: what a mean divides by instead, and its value for a divisor of 0.
+        grad: also compute `loss.grad`, into `grad_out` and times `grad_scale` if those are given.
+        backend: "cpu", "cupy" or "numba-cuda". By default it follows the arrays.
+    """)
 
 
 def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -> Loss:

@@ -1,14 +1,15 @@
 """Helpers that build masks and count them, where their input lives."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import FLOAT64, INTEGERS, native
-from rawmask._arrays.errors import ShapeError
-from rawmask._arrays.placement import as_array, beside, namespace
+from rawmask._arrays.placement import as_arrays, beside, namespace
 from rawmask._autodiff.variable import value_of
+from rawmask._losses import sequences
 from rawmask._losses.evaluate import REFUSALS, gather, make_call, named
 from rawmask._problem.catalogue import CATALOGUE, Task
 from rawmask._problem.options import (
@@ -18,7 +19,7 @@ from rawmask._problem.options import (
     Reduction,
     ignored_indices,
     ignored_values,
-    integer,
+    present,
 )
 from rawmask._problem.record import summary_field
 
@@ -29,37 +30,51 @@ def length_mask(lengths: Any, size: int) -> Array:
     >>> length_mask([1, 3], 3).tolist()
     [[True, False, False], [True, True, True]]
     """
-    lengths = _integers("length_mask", "lengths", lengths)
-    if integer("size", size) < 0:
-        raise ValueError(f"length_mask: size is {size}; expected 0 or more.")
+    (lengths,) = _integers("length_mask", lengths=lengths)
     with beside(lengths):
-        return namespace(lengths).arange(size) < lengths[..., None]
+        return sequences.length_mask(namespace(lengths).arange, lengths, size)
 
 
-def eos_mask(tokens: Any, eos: int) -> Array:
-    """True up to and including the first `eos` on the last axis.
+def eos_mask(tokens: Any, eos: int | Sequence[int]) -> Array:
+    """True up to and including the first `eos` on the last axis. There may be several `eos`.
 
     >>> eos_mask([[5, 0, 7, 0], [5, 6, 7, 8]], eos=0).tolist()
     [[True, True, False, False], [True, True, True, True]]
     """
-    tokens, eos = _integers("eos_mask", "tokens", tokens), integer("eos", eos)
-    if tokens.ndim == 0:
-        raise ShapeError("eos_mask: tokens has shape (); expected at least one axis.")
-    xp = namespace(tokens)
+    (tokens,) = _integers("eos_mask", tokens=tokens)
     with beside(tokens):
         limits = np.iinfo(np.uint8 if tokens.dtype.kind == "b" else tokens.dtype)
-        if not limits.min <= eos <= limits.max:
-            return xp.ones(tokens.shape, bool)
-        is_eos = tokens == eos
-        return xp.cumsum(is_eos, axis=-1) == is_eos  # no eos so far, other than this one
+        return sequences.eos_mask(namespace(tokens), tokens, eos, limits)
 
 
-def _integers(function: str, name: str, value: Any) -> Array:
-    array = as_array(value_of(value), name)
-    if native(array.dtype) not in INTEGERS and array.size:
-        raise TypeError(f"{function}: {name} has dtype {array.dtype}; expected integers.")
+def next_token_labels(
+    tokens: Any, attention_mask: Any = None, position_ids: Any = None, ignore_index: int = -100
+) -> Array:
+    """int64 labels of the tokens' shape, so that the logits need no slice: step t gets token t + 1.
+
+    It gets `ignore_index` at the last step, where step t or t + 1 is padding, and where
+    `position_ids` does not go up by one, because a packed document ends.
+
+    >>> next_token_labels([0, 0, 5, 6, 7], attention_mask=[0, 0, 1, 1, 1]).tolist()
+    [-100, -100, 6, 7, -100]
+    """
+    given = present(tokens=tokens, attention_mask=attention_mask, position_ids=position_ids)
+    arrays = _integers("next_token_labels", **given)
+    with beside(arrays[0]):
+        wide = {
+            name: x if name == "attention_mask" else x.astype(np.int64, copy=False)
+            for name, x in zip(given, arrays, strict=True)
+        }
+        return sequences.next_token_labels(namespace(arrays[0]), ignore_index, **wide)
+
+
+def _integers(function: str, **values: Any) -> list[Array]:
+    arrays = as_arrays({name: value_of(x) for name, x in values.items()})
+    for name, array in arrays.items():
+        if native(array.dtype) not in INTEGERS and array.size and name != "attention_mask":
+            raise TypeError(f"{function}: {name} has dtype {array.dtype}; expected integers.")
     with beside(array):
-        return array if array.size else array.astype(np.int64)
+        return [x if x.size else x.astype(np.int64) for x in arrays.values()]
 
 
 def denominator(

@@ -1,34 +1,28 @@
-"""The kept rows of a linear layer and its cross-entropy, a chunk at a time.
+"""The kept rows of a linear layer and its loss, a chunk at a time.
 
-For each chunk: gather the rows, multiply them with BLAS, let the softmax loop turn the logits into
+For each chunk: gather the rows, multiply them with BLAS, let the loss's kernel turn the logits into
 their gradient in place, and multiply that back. No step reads a device value.
 """
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rawmask._arrays.device import Array, get_device, on_device
-from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType, is_half
-from rawmask._arrays.placement import float_dtype, namespace
+from rawmask._arrays.device import Array
+from rawmask._arrays.dtypes import FLOAT32, FLOAT64
+from rawmask._arrays.placement import namespace
 from rawmask._backends import Backend
-from rawmask._backends.rounding import divide_up, round_up
+from rawmask._backends.rounding import divide_up
 from rawmask._losses.evaluate import make_call
-from rawmask._losses.functions import labelled_operands
+from rawmask._losses.layer import FACTORS, TEACHERS, Layer, Multiply
 from rawmask._problem.catalogue import Task
 from rawmask._problem.options import Settings
-from rawmask._problem.record import MASKED
+from rawmask._problem.record import MASKED, STATS, summary_field
 
 CHUNK_BYTES = 2**27  # of logits
 CHUNK_ROWS = 2048  # on a GPU: fewer would not pay for a pass over the weight's gradient
-BLOCK_BYTES = 2**24  # of the weight's gradient, which NumPy adds at a time
-ALIGNED_CLASSES = 8  # tensor cores want rows of a multiple of this
-
-# (left, right, out, accumulate): `out = left @ right`, or `+=`.
-Multiply = Callable[[Array, Array, Array, bool], None]
 
 _EACH_ROW = Settings("none", None, -1.0, 0.0, False, 1.0)
 
@@ -39,22 +33,25 @@ class Projection:
         task: Task,
         backend: Backend,
         matrices: dict[str, Array],
-        class_weight: Array | None,
+        by_class: dict[str, Array],
         labels: Array,
         max_kept: int | None,
         multiply: Multiply | None,
     ) -> None:
         """`labels` is what the counting pass left: a label, MASKED or BAD for each row."""
-        self.task, self.backend = task._replace(sentinels=(MASKED,)), backend
-        self.matrices, self.class_weight, self.labels = matrices, class_weight, labels
-        self.xp, self.rows = namespace(labels), labels.size
-        self.multiply = multiply or (_multiply if self.xp is np else get_device().multiply)
-        dtypes = {float_dtype(matrix, name) for name, matrix in matrices.items()}
-        self.real = FLOAT64 if FLOAT64 in dtypes else FLOAT32
-        self.dtype = dtypes.pop() if on_device(labels) and _suit_tensor_cores(dtypes) else self.real
-        # float16 has too little range for logits, and for their gradient unless that is scaled.
-        self.is_float16 = self.dtype.name == "float16"
-        self.logits_dtype = FLOAT32 if self.is_float16 else self.dtype
+        self.task = task._replace(sentinels=(MASKED,)) if task.formula.has_labels else task
+        self.backend, self.by_class, self.labels = backend, by_class, labels
+        self.xp, self.rows, self.has_planes = (
+            namespace(labels),
+            labels.size,
+            task.formula.has_entropy,
+        )
+        self.layer, *self.teachers = (
+            Layer(matrices[x], matrices[w], matrices.get(b), multiply)
+            for x, w, b in (FACTORS, TEACHERS)
+            if x in matrices
+        )
+        self.real = self.layer.real
         self.order, self.left_out = self._compact(labels != MASKED, max_kept)
 
     def _compact(self, is_kept: Array, max_kept: int | None) -> tuple[Array, Array]:
@@ -71,45 +68,45 @@ class Projection:
         order[xp.where(is_kept & (rank < slots), rank, slots)] = xp.arange(self.rows)
         return order[:slots], is_kept & (rank >= slots)
 
-    def run(self, gains: Array, wanted: Sequence[str]) -> tuple[Array, dict[str, Array]]:
-        """Each row's loss, and the `wanted` matrices' gradients of `sum(gains * losses)`."""
-        xp, input = self.xp, self.matrices["input"]
-        weight = self.matrices["linear_weight"].astype(self.dtype, copy=False)
-        if not (weight.flags.c_contiguous or weight.flags.f_contiguous):
-            weight = xp.ascontiguousarray(weight)
-        (classes, features), gradients = weight.shape, {}
+    def run(self, gains: Array, wanted: Sequence[str]) -> tuple[Array, Array, dict[str, Array]]:
+        """Each row's loss, the bad rows' number, and the gradients of `sum(gains * losses)`."""
+        xp, layer, input = self.xp, self.layer, self.layer.input
+        weight = layer.weight(self.by_class.get("class_mask") if "input" in wanted else None)
+        gradients, invalid = {}, self.left_out.sum()
         # One row more, which spare slots write to.
-        losses = xp.zeros(self.rows + 1, self.real)
+        losses = xp.zeros((len(STATS),) * self.has_planes + (self.rows + 1,), self.real)
         if "input" in wanted:
-            d_input = xp.zeros((self.rows + 1, features), self.real)
+            d_input = xp.zeros((self.rows + 1, input.shape[-1]), self.real)
             gradients["input"] = d_input[:-1].reshape(input.shape)
         if "linear_bias" in wanted:
-            gradients["linear_bias"] = xp.zeros(classes, self.real)
+            gradients["linear_bias"] = xp.zeros(layer.classes, self.real)
         if "linear_weight" in wanted:
             allocate = xp.empty if self.order.size else xp.zeros  # the first chunk overwrites it
             gradients["linear_weight"] = allocate(weight.shape, self.real)
         if xp is not np:  # if rows were left out the gradients would be wrong, so they become NaN
             gains = xp.where(self.left_out.any(), math.nan, gains)
-        boost = self._float16_boost(gains) if self.is_float16 and wanted and self.rows else 1
+        boost = self._float16_boost(gains) if layer.is_float16 and wanted and self.rows else 1
 
-        # On a GPU the rows are padded, and the classes past the last multiple multiplied apart.
-        multiple = 1 if xp is np else ALIGNED_CLASSES
-        edges = sorted({0, classes - classes % multiple, classes})
-        parts = [slice(*pair) for pair in itertools.pairwise(edges)]
         chunks = self._chunks(weight, "linear_weight" in wanted)
-        shape = max(map(len, chunks), default=0), round_up(classes, multiple)
-        buffer = xp.empty(shape, self.logits_dtype)[:, :classes]
-        narrow = xp.empty(shape, self.dtype)[:, :classes] if self.is_float16 and wanted else None
+        most = max(map(len, chunks), default=0)
+        buffer = layer.buffer(most, layer.logits_dtype)
+        narrow = layer.buffer(most, layer.dtype) if layer.is_float16 and wanted else None
+        teachers = [(x, x.weight(), x.buffer(most, x.logits_dtype)) for x in self.teachers]
 
         for number, order in enumerate(chunks):
             rows, is_used = xp.minimum(order, self.rows - 1), order < self.rows
-            hidden, logits = self._gather(rows, is_used), buffer[: order.size]
-            for part in parts:
-                self.multiply(hidden, weight[part].T, logits[:, part], False)
-            if "linear_bias" in self.matrices:
-                logits += self.matrices["linear_bias"].astype(logits.dtype, copy=False)
-            labels = xp.where(is_used, self.labels[rows], MASKED)
-            losses[order] = self._softmax(logits, labels, gains[rows] * boost if wanted else None)
+            logits, labels = buffer[: order.size], xp.where(is_used, self.labels[rows], MASKED)
+            hidden = layer.project(weight, rows, is_used, logits)
+            arrays = {"input": logits, "target": labels, **self.by_class}
+            for teacher, its_weight, its_buffer in teachers:
+                arrays["target"] = its_buffer[: order.size]
+                teacher.project(its_weight, rows, is_used, arrays["target"])
+                arrays["mask"] = (labels - MASKED).astype(FLOAT32)  # 1, 0, or -1 for bad data
+            if wanted:  # the logits become their gradient
+                arrays |= {"gradient": logits, "upstream": gains[..., rows] * boost}
+            self.backend.forward(make_call(self.task, arrays, _EACH_ROW), bool(wanted), False)
+            losses[..., order] = arrays["values"]
+            invalid = invalid + summary_field(arrays["summary"], "invalid")
 
             if "linear_bias" in wanted:
                 gradients["linear_bias"] += logits.sum(axis=0, dtype=self.real)
@@ -118,36 +115,43 @@ class Projection:
                 logits = narrow[: order.size]
             if "input" in wanted:
                 d_hidden = xp.empty(hidden.shape, self.real)
-                for part in parts:
-                    self.multiply(logits[:, part], weight[part], d_hidden, part.start > 0)
+                for part in layer.parts:
+                    layer.multiply(logits[:, part], weight[part], d_hidden, part.start > 0)
                 d_input[order] = d_hidden
-            for part in parts if "linear_weight" in wanted else ():
+            for part in layer.parts if "linear_weight" in wanted else ():
                 d_weight = gradients["linear_weight"][part]
-                self.multiply(logits[:, part].T, hidden, d_weight, number > 0)
-        if self.is_float16:
+                layer.multiply(logits[:, part].T, hidden, d_weight, number > 0)
+        if layer.is_float16:
             self.scale(gradients, 1 / boost)
         if "input" in wanted and self.order.size < self.rows and xp is not np:
             gradients["input"] += xp.where(self.left_out, math.nan, 0).reshape(*input.shape[:-1], 1)
-        return xp.where(self.left_out, math.nan, losses[:-1]), gradients
+        return xp.where(self.left_out, math.nan, losses[..., :-1]), invalid, gradients
+
+    def reached(self) -> tuple[Array, Array]:
+        """Which rows and which classes have a gradient. The others' stays 0 even for a NaN."""
+        rows = self.labels != MASKED
+        classes = self.by_class.get("class_mask", self.xp.ones(self.layer.classes, bool)) != 0
+        return rows.reshape(self.layer.input.shape[:-1]), classes & rows.any()
 
     def scale(self, gradients: dict[str, Array], upstream: Any) -> None:
         """Multiply in place."""
-        xp = self.xp
-        if xp is np and upstream == 1:
+        if self.xp is np and upstream == 1:
             return
         with np.errstate(all="ignore"):
+            factors = spread(self.xp, upstream, *self.reached())
             for name, gradient in gradients.items():
-                if name == "input":  # masked rows stay 0 even for a NaN
-                    by_row = xp.where(self.labels != MASKED, upstream, 0).astype(self.real)
-                    gradient *= by_row.reshape(*gradient.shape[:-1], 1)
-                else:
-                    gradient *= upstream
+                gradient *= factors[FACTORS.index(name)].astype(self.real)
 
     def _float16_boost(self, gains: Array) -> Array:
         """What brings the logits' gradient, whatever it is, up to about 2^10 at the most."""
-        xp, z_loss = self.xp, self.task.parameters[1]
-        bound = 1 + 2**10 * z_loss
-        for factor in (gains, self.class_weight):
+        xp, task = self.xp, self.task
+        inner, outer, *_ = task.transform or (1, 1)
+        bound = (
+            inner
+            * (outer or 1)
+            * (1 + 2**10 * task.parameters[1] if task.formula.has_perplexity else 16)
+        )
+        for factor in (gains, self.by_class.get("class_weight")):
             if factor is not None:
                 factor = abs(factor.astype(FLOAT64))
                 bound = bound * xp.where(xp.isfinite(factor), factor, 0).max()
@@ -155,50 +159,15 @@ class Projection:
 
     def _chunks(self, weight: Array, adds_up_gradient: bool) -> list[Array]:
         """Of equal size, so that none is too small for BLAS to be efficient."""
-        slots, row_bytes = self.order.size, len(weight) * self.logits_dtype.itemsize
+        slots, row_bytes = self.order.size, len(weight) * self.layer.logits_dtype.itemsize
         number = divide_up(slots, max(1, CHUNK_BYTES // row_bytes))
         if adds_up_gradient and self.xp is not np:  # but none larger than that gradient, for this
             as_large = max(1, weight.size * self.real.itemsize // row_bytes)
             number = min(number, max(slots // CHUNK_ROWS, divide_up(slots, as_large)))
         return [self.order[i * slots // number : (i + 1) * slots // number] for i in range(number)]
 
-    def _gather(self, rows: Array, is_used: Array) -> Array:
-        input = self.matrices["input"]
-        index: list[Array] = []
-        for size in reversed(input.shape[1:-1]):  # reshaping a sliced input would copy all of it
-            index.insert(0, rows % size)
-            rows = rows // size
-        hidden = (input if input.ndim > 1 else input[None])[(rows, *index)]
-        hidden = hidden.astype(self.dtype, copy=False)
-        if self.xp is np:
-            return hidden
-        # A spare slot may have fetched a masked NaN. CuPy's `where` takes no bfloat16.
-        bits = self.xp.ascontiguousarray(hidden).view(f"u{self.dtype.itemsize}")
-        return (bits * is_used[:, None]).view(self.dtype)
 
-    def _softmax(self, logits: Array, labels: Array, gains: Array | None) -> Array:
-        """The rows' losses. With `gains`, the logits become their gradient."""
-        arrays = labelled_operands(logits, labels, self.class_weight)
-        if gains is not None:
-            arrays |= {"gradient": logits, "upstream": gains}
-        call = make_call(self.task, arrays, _EACH_ROW)
-        self.backend.forward(call, with_gradient=gains is not None, for_backward=False)
-        return arrays["values"]
-
-
-def _suit_tensor_cores(dtypes: set[DType]) -> bool:
-    """cuBLAS multiplies bfloat16 only from sm_80 on."""
-    dtype, *others = dtypes
-    if others or not is_half(dtype):
-        return False
-    return dtype.name == "float16" or get_device().properties().architecture >= 80
-
-
-def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
-    """It adds in blocks, which saves an array of the size of `out`."""
-    if not accumulate:
-        np.matmul(left, right, out=out)
-        return
-    step = max(1, BLOCK_BYTES // max(1, out[0].nbytes))
-    for start in range(0, len(out), step):
-        out[start : start + step] += left[start : start + step] @ right
+def spread(xp: Any, upstream: Any, rows: Any, classes: Any) -> tuple[Any, Any, Any]:
+    """What multiplies each factor's gradient, given what `reached` gives. `xp` may be PyTorch."""
+    by_row, by_class = xp.where(rows, upstream, 0), xp.where(classes, upstream, 0)
+    return by_row[..., None], by_class[:, None], by_class

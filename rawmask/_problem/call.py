@@ -16,7 +16,7 @@ from rawmask._arrays.dtypes import INTEGERS, DType, arithmetic_dtype
 from rawmask._arrays.errors import ShapeError
 from rawmask._arrays.placement import address_of
 from rawmask._problem import shapes
-from rawmask._problem.catalogue import Formula, Task
+from rawmask._problem.catalogue import Formula, Task, variant
 from rawmask._problem.layout import (
     Layout,
     Shape,
@@ -96,7 +96,10 @@ def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType
     layouts = []
     for name, shape, strides, dtype in arrays:
         class_axis = axis if name == "input" else _checked(name, shape, dtype, task, input, axis)
-        layouts.append((name, lay_out(shape, strides, dtype, positions, class_axis)))
+        layout = lay_out(shape, strides, dtype, positions, class_axis)
+        if name == "class_mask" and shape[class_axis or 0] == 1:
+            layout = layout._replace(step=0)
+        layouts.append((name, layout))
     classes, inner = (0, 1) if axis is None else (input[axis], math.prod(input[axis + 1 :]))
     problem = _problem(task, reduction, axis, classes, inner, *layouts)
     return problem, positions, size, length or 1
@@ -112,10 +115,19 @@ def _checked(
         _check_label_dtype(shape, dtype, input)
         shapes.check_labels(input, shape, axis)
     elif name in ("target", "gradient"):
-        shapes.check_same(input, shape)
+        shapes.check_same(input, shape, "teacher" if task.formula.pairing else "target")
         return axis
     elif name == "class_weight":
         assert axis is not None
+        shapes.check_vector(name, shape, input[axis], "class")
+        return 0
+    elif name == "class_mask":
+        assert axis is not None
+        if shape == (input[axis],):
+            return 0
+        shapes.check_class_mask(shape, input, axis)
+        return axis
+    elif name == "weight" and axis is not None:
         shapes.check_vector(name, shape, input[axis], "class")
         return 0
     elif name in PARAMETER_ARRAYS:
@@ -123,9 +135,11 @@ def _checked(
             last = positions[-1] if positions else 1
             shapes.check_vector(name, shape, last, "index of the last axis")
     elif name == "denominator":
-        if shape:
+        if math.prod(shape) != 1:
             raise ShapeError(f"denominator has shape {shape}; expected one number.")
-    elif name != "upstream":
+    elif name == "upstream":
+        return 0 if len(shape) > len(positions) else None
+    else:
         shapes.check_per_position(name, shape, positions)
     return None
 
@@ -151,6 +165,10 @@ def _problem(
     """`inner` is the number of positions after the class axis."""
     layouts, formula = dict(named_layouts), task.formula
     dtype = layouts["input"].dtype
+    if "class_mask" in layouts:
+        formula = variant(formula, masks_classes=True)
+    if formula.is_soft and ("weight" in layouts or task.parameters):
+        formula = variant(formula, adjusts_target=True)
     channels_last = classes > 1 and inner > 1 and layouts["input"].has_contiguous_rows
     layouts.setdefault("gradient", c_order_layout(dtype, classes, 1 if channels_last else inner))
     keeps_all = not (

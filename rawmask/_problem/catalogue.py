@@ -12,6 +12,9 @@ from rawmask._problem.options import ignored_indices, ignored_values, in_range
 # What is done to each logit as it is loaded: nothing, `inner * x`, or `outer * tanh(inner * x)`.
 UNCHANGED, SCALED, CAPPED = range(3)
 
+# What is computed from a pair of rows. For distillation, the first is the student's.
+COSINE, FORWARD_KL, REVERSE_KL, JENSEN_SHANNON = range(4)
+
 
 class Parameter(NamedTuple):
     """A number from 0 to `high`."""
@@ -37,7 +40,7 @@ class Formula:
     """An entry: what a loss takes, and what the kernels must know about its mathematics."""
 
     loss: str  # the public function
-    kind: Literal["pointwise", "labels", "soft targets"]
+    kind: Literal["pointwise", "labels", "soft targets", "pairs"]
     name: str  # of its function in formulas.py; in CamelCase, of its struct in formulas.cuh
     parameters: tuple[Parameter, ...] = ()
     has_target: bool = True
@@ -47,7 +50,15 @@ class Formula:
     subtracts_entropy: bool = False  # and then also `weight[j] * log weight[j]`
     has_perplexity: bool = False  # while its parameters are 0
     smoothed: "Formula | None" = None  # takes over where the first parameter is not 0
+    takes_logits: bool = False  # and so `logit_scale`, `softcap` and `class_mask`
+    has_entropy: bool = False  # its values are a row's STATS, not one loss
+    picks_label: bool = False  # the input holds log-probabilities, of which it reads one
+    pairing: int = COSINE
+    # These follow from a call's arguments.
     transform: int = UNCHANGED
+    teacher_transform: int = UNCHANGED
+    masks_classes: bool = False
+    adjusts_target: bool = False  # a soft target is smoothed, and multiplied by `weight`
     function: Callable[..., Any] | None = None  # a user's, in place of the two files
 
     @functools.cached_property
@@ -58,11 +69,19 @@ class Formula:
     def is_soft(self) -> bool:
         return self.kind == "soft targets"
 
+    @functools.cached_property
+    def saved_fields(self) -> int:
+        """The reals that a backward pass needs of each long row."""
+        if self.kind == "pairs":
+            return 6 * self.takes_logits
+        return 0 if self.picks_label else 4
+
 
 # The traits that the kernels are compiled for.
 TRAITS = (
     "has_target", "has_labels", "is_soft", "unit_input", "unit_target", "weighs_classes",
-    "subtracts_entropy", "transform",
+    "subtracts_entropy", "has_entropy", "picks_label", "pairing", "transform", "teacher_transform",
+    "masks_classes", "adjusts_target",
 )  # fmt: skip
 variant = functools.cache(replace)  # the same changes give the same object
 
@@ -73,14 +92,30 @@ _CROSS_ENTROPY = Formula(
     "cross_entropy",
     (Parameter("label_smoothing", 0.0, high=1), Parameter("z_loss", 0.0)),
     has_perplexity=True,
+    takes_logits=True,
 )
-_SOFT = Formula("soft_cross_entropy", "soft targets", "soft_cross_entropy", weighs_classes=True)
+_SOFT = Formula(
+    "soft_cross_entropy",
+    "soft targets",
+    "soft_cross_entropy",
+    weighs_classes=True,
+    takes_logits=True,
+)
 _ENTRIES = (
     replace(
         _CROSS_ENTROPY,
         smoothed=replace(_CROSS_ENTROPY, name="smoothed_cross_entropy", weighs_classes=True),
     ),
-    Formula("focal_loss", "labels", "focal", (_GAMMA,)),
+    Formula("focal_loss", "labels", "focal", (_GAMMA,), takes_logits=True),
+    Formula("nll_loss", "labels", "likelihood", has_perplexity=True, picks_label=True),
+    Formula("token_stats", "labels", "token_stats", takes_logits=True, has_entropy=True),
+    Formula(
+        "distillation_loss",
+        "pairs",
+        "own_kernel",
+        (Parameter("temperature", 1.0, allows_zero=False), Parameter("beta", 0.0, high=1)),
+        takes_logits=True,
+    ),
     _SOFT,
     replace(_SOFT, loss="kl_divergence", subtracts_entropy=True),
     Formula("mse_loss", "pointwise", "squared_error"),
@@ -110,7 +145,8 @@ _ENTRIES = (
     Formula("masked_mean", "pointwise", "identity", has_target=False),
 )
 CATALOGUE = {entry.loss: entry for entry in _ENTRIES}
-CATALOGUE["linear_cross_entropy"] = CATALOGUE["cross_entropy"]
+LINEAR_FORMS = {f"linear_{x}": x for x in ("cross_entropy", "token_stats", "distillation_loss")}
+CATALOGUE |= {name: CATALOGUE[plain] for name, plain in LINEAR_FORMS.items()}
 PARAMETERS = {x.name: x for entry in _ENTRIES for x in entry.parameters}
 
 
@@ -121,7 +157,7 @@ class Task(NamedTuple):
     sentinels: tuple[float, ...] = ()  # the targets that are ignored
     axis: int | None = None  # None for a pointwise loss
     parameters: tuple[float, ...] = ()
-    transform: tuple[float, ...] = ()  # its `inner` and `outer`
+    transform: tuple[float, ...] = ()  # its `inner` and `outer`, and then the teacher's
 
 
 def task_for(formula: Formula, given: Mapping[str, Any]) -> Task:
@@ -136,4 +172,43 @@ def task_for(formula: Formula, given: Mapping[str, Any]) -> Task:
     sentinels = ignored_indices(given.get("ignore_index", -100)) if formula.has_labels else ()
     if formula.smoothed and values[0]:
         formula = formula.smoothed
-    return Task(formula, sentinels, integer("axis", given.get("axis", -1)), values)
+    axis = integer("axis", given.get("axis", -1))
+    scale = given.get("logit_scale", 1.0)
+    if formula.takes_logits and (
+        type(scale) is not float
+        or scale != 1
+        or given.get("softcap") is not None
+        or formula.kind == "pairs"
+    ):
+        return _with_transforms(Task(formula, sentinels, axis, values), given)
+    return Task(formula, sentinels, axis, values)
+
+
+def _with_transforms(task: Task, given: Mapping[str, Any]) -> Task:
+    if task.formula.kind != "pairs":
+        kind, numbers = _transform(given, "", 1.0)
+        return task._replace(formula=variant(task.formula, transform=kind), transform=numbers)
+    temperature, beta = task.parameters
+    (kind, numbers), (teachers, more) = (
+        _transform(given, x, temperature) for x in ("", "teacher_")
+    )
+    formula = variant(
+        task.formula,
+        pairing={0.0: FORWARD_KL, 1.0: REVERSE_KL}.get(beta, JENSEN_SHANNON),
+        transform=kind or SCALED,  # which costs little here, and saves compiling
+        teacher_transform=teachers or SCALED,
+    )
+    return task._replace(formula=formula, transform=numbers + more)
+
+
+def _transform(
+    given: Mapping[str, Any], prefix: str, temperature: float
+) -> tuple[int, tuple[float, float]]:
+    def positive(name: str) -> float:
+        return Parameter(prefix + name, 1.0, allows_zero=False).checked(given.get(prefix + name, 1))
+
+    scale = positive("logit_scale")
+    if given.get(prefix + "softcap") is None:
+        return UNCHANGED if scale == temperature else SCALED, (scale / temperature, 0.0)
+    cap = positive("softcap")
+    return CAPPED, (scale / cap, cap / temperature)

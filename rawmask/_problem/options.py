@@ -149,6 +149,11 @@ def _sentinels(name: str, value: Any) -> tuple[Any, ...]:
     return values
 
 
+def present(**arguments: Any) -> dict[str, Any]:
+    """Those that are not None."""
+    return {name: x for name, x in arguments.items() if x is not None}
+
+
 def documenting(options: str) -> Callable[[Function], Function]:
     """A decorator that adds what `**options` stands for to a docstring."""
 

@@ -47,8 +47,8 @@ OPERAND = _record(
 # An array with a value of a formula's first parameter goes by that parameter's name.
 PARAMETER_ARRAYS = tuple(name for name, x in PARAMETERS.items() if x.allows_array)
 INPUTS = (
-    "input", "target", "mask", "sample_weight", "class_weight", *PARAMETER_ARRAYS, "denominator",
-    "upstream",
+    "input", "target", "mask", "sample_weight", "class_weight", "class_mask", "weight",
+    *PARAMETER_ARRAYS, "denominator", "upstream",
 )  # fmt: skip
 
 CALL = _record(
@@ -57,9 +57,12 @@ CALL = _record(
     ("mask", OPERAND),
     ("sample_weight", OPERAND),
     ("class_weight", OPERAND),
+    ("class_mask", OPERAND),
+    # PyTorch's, which multiplies the loss but not the divisor: by position, or by soft class.
+    ("weight", OPERAND),
     ("parameter", OPERAND),  # replaces the first parameter, position by position
     ("denominator", OPERAND),
-    ("upstream", OPERAND),
+    ("upstream", OPERAND),  # if a position has several, they are `step` apart
     ("gradient", OPERAND),
     # Contiguous outputs and scratch. "Real" is float64 for float64 input, otherwise float32.
     ("summary", "i8"),  # one SUMMARY
@@ -67,7 +70,7 @@ CALL = _record(
     ("values", "i8"),  # a real for each position, for reduction="none"
     ("labels", "i8"),  # from the counting pass, an int32 for each row: its label, MASKED or BAD
     ("sequence_scales", "i8"),  # a float64 for each sequence: 1 / its weight
-    ("slopes", "i8"),  # SLOPE_FIELDS reals for each row, saved for the backward pass
+    ("slopes", "i8"),  # a few reals for each row, saved for the backward pass
     ("ticket", "i8"),  # a uint64 that counts the GPU blocks that have finished
     ("partials", "i8"),  # a PARTIAL for each block or chunk
     ("piece_results", "i8"),  # what the pieces of a split row or sequence found
@@ -86,9 +89,9 @@ CALL = _record(
     ("sentinels", "u8", (9,)),  # as the target's bits; a sentinel of 0.0 brings -0.0 along
     ("ignores_nan", "i8"),
     ("parameters", "f8", (MAX_PARAMETERS,)),  # the formula's
-    ("transform", "f8", (2,)),  # of the logits: `inner` and `outer`
+    ("transform", "f8", (4,)),  # of the logits: `inner` and `outer`, then the teacher's
     ("parameters32", "f4", (MAX_PARAMETERS,)),  # so that no GPU loop has to convert them
-    ("transform32", "f4", (2,)),
+    ("transform32", "f4", (4,)),
     # How the backend divides the work, from here to the end.
     ("is_backward", "i8"),  # a backward pass: write the gradient, and nothing else
     ("chunk", "i8"),  # positions in one partial sum on the CPU; a piece of a row on a GPU
@@ -101,7 +104,7 @@ CALL = _record(
     ("counts_in_vectors", "i8"),  # only a byte mask can drop a position, and it is aligned
     ("pieces", "i8"),  # that a row is split into
     ("group", "i8"),  # threads that share a row
-    ("cache_bytes", "i8"),  # shared memory for each group; in cross_entropy.cu, for each thread
+    ("cache_bytes", "i8"),  # shared memory for each group; in some kernels, for each thread
     ("vectorised", "i8"),  # the layouts allow 16-byte accesses
 )
 
@@ -117,6 +120,10 @@ SUMMARY = _record(
 
 # On the CPU, which raises for bad data, `invalid` is 1 + the first bad position instead.
 PARTIAL = _record(("total", "f8"), ("weight", "f8"), ("count", "i8"), ("invalid", "i8"))
+
+# With `has_entropy`, `values` has a plane of reals for each of these. Three have gradients.
+STATS = ("log_prob", "entropy", "log_sum_exp", "maximum", "outcome")
+INCORRECT, CORRECT = 1, 2  # the outcome of a row that is not masked
 
 SLOPE_FIELDS = 4  # reals in a row's Slope
 STATISTICS_FIELDS = 8  # reals in the statistics of a piece of a split row

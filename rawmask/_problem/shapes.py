@@ -38,11 +38,11 @@ def check_labels(input: Shape, labels: Shape, axis: int) -> None:
     )
 
 
-def check_same(input: Shape, target: Shape) -> None:
+def check_same(input: Shape, target: Shape, name: str = "target") -> None:
     if input == target:
         return
     if input == (*target, 1) or target == (*input, 1):
-        long, short = ("input", "target") if len(input) > len(target) else ("target", "input")
+        long, short = ("input", name) if len(input) > len(target) else (name, "input")
         leading = ":" if max(len(input), len(target)) == 2 else "..."
         advice = (
             "Broadcasting them would compare every prediction with every target. "
@@ -50,7 +50,7 @@ def check_same(input: Shape, target: Shape) -> None:
         )
     else:
         advice = "They must be equal; to repeat a target on purpose, use np.broadcast_to."
-    raise ShapeError(f"input has shape {input} but target has shape {target}. {advice}")
+    raise ShapeError(f"input has shape {input} but {name} has shape {target}. {advice}")
 
 
 def check_per_position(name: str, shape: Shape, positions: Shape) -> None:
@@ -67,6 +67,14 @@ def check_per_position(name: str, shape: Shape, positions: Shape) -> None:
         f"{name} has shape {shape} but the positions have shape {positions}; expected "
         f"{len(positions)} axes, each of the full size or of size 1.{advice}"
     )
+
+
+def check_class_mask(shape: Shape, input: Shape, axis: int) -> None:
+    if len(shape) != len(input) or not _fits(shape, input):
+        raise ShapeError(
+            f"class_mask has shape {shape}; expected ({input[axis]},), or the axes of the input's "
+            f"shape {input}, each of the full size or of size 1."
+        )
 
 
 def check_vector(name: str, shape: Shape, length: int, each: str) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor
 from rawmask._arrays.errors import BackendError
 from rawmask._backends import Backend, choose_backend, saved_arrays
 from rawmask._losses.evaluate import REFUSALS, named
-from rawmask._losses.linear import FACTORS, LinearCall
+from rawmask._losses.layer import FACTORS
+from rawmask._losses.linear_call import LinearCall
 from rawmask._problem.call import Call, Described, describe
 from rawmask._problem.catalogue import CATALOGUE, Task, task_for
 from rawmask._problem.options import VALUE_OPTIONS, Settings, check_options
@@ -45,7 +46,7 @@ def outputs_of(
     if for_backward:
         sequences = positions[0] if reduction == "sequence_mean" else None
         saved = saved_arrays(
-            math.prod(positions), classes, sequences, bridge.numpy_dtype(real), is_on_host, True
+            math.prod(positions), classes, sequences, bridge.numpy_dtype(real), is_on_host, 4
         )
         outputs |= {name: ((n,), bridge.torch_dtype(kind)) for name, (n, kind) in saved.items()}
     return outputs

@@ -13,10 +13,10 @@ LONG_ROWS, TILES, IMAGES = ((3,), 4099, -1), ((600,), 10, -1), ((2, 64), 21, 1)
 FAULTS = {  # where it shows; the code, and what replaces it
     "small terms are flushed": (
         LONG_ROWS,
-        "a * fast_exp(x - maximum);",
-        "x - maximum < -12 ? 0 : a * fast_exp(x - maximum);",
+        "softmax = a * term;",
+        "softmax = x - maximum < -12 ? 0 : a * term;",
     ),
-    "the sum is not rescaled": (LONG_ROWS, "others *= fast_exp(maximum - raised);", ""),
+    "the sum is not rescaled": (LONG_ROWS, "others *= shrink;", ""),
     "a copy is used a round early": (LONG_ROWS, "await_copies<AHEAD>", "await_copies<AHEAD + 1>"),
     "a round is not written": (
         LONG_ROWS,

@@ -7,6 +7,7 @@ import pytest
 
 import rawmask as rm
 from rawmask._losses import projection as _projection
+from rawmask._losses.layer import Layer
 from tests.problem.test_layouts import extra_bytes
 from tests.table import BFLOAT16
 
@@ -97,12 +98,8 @@ def test_shapes(place, rng):
 
 def test_only_the_slots_are_multiplied(place, rng, monkeypatch):
     (x, w, _), labels = sample(rng)
-    kept, multiplied, softmax = (labels >= 0).sum(), [], _projection.Projection._softmax
-    monkeypatch.setattr(
-        _projection.Projection,
-        "_softmax",
-        lambda self, logits, *rest: multiplied.append(len(logits)) or softmax(self, logits, *rest),
-    )
+    kept, multiplied, project = (labels >= 0).sum(), [], Layer.project
+    monkeypatch.setattr(Layer, "project", lambda *x: multiplied.append(len(x[-1])) or project(*x))
     for max_kept, slots in ((None, labels.size), (kept, kept), (kept + 2, kept + 2)):
         multiplied.clear()
         tape = rm.Tape()
@@ -144,7 +141,7 @@ def test_float16_gradients_neither_vanish_nor_overflow(gpu, rng, weight):
 )
 def test_the_rows_and_memory_of_a_chunk_on_a_gpu(rows, features, wants_weight, sizes):
     projection = SimpleNamespace(
-        order=np.arange(rows), logits_dtype=np.dtype(BFLOAT16), real=np.dtype("f4"), xp=None
+        order=np.arange(rows), layer=SimpleNamespace(logits_dtype=np.dtype(BFLOAT16)), real=np.dtype("f4"), xp=None
     )
     weight = np.broadcast_to(0, (128_256, features))
     assert set(map(len, _projection.Projection._chunks(projection, weight, wants_weight))) == sizes

@@ -27,7 +27,9 @@ class CpuBackend:
         has_callers_gradient = "gradient" in arrays
         plan = _start(call, with_gradient)
         bad = _count(call, plan)
-        if (formula.unit_target or formula.is_soft) and (bad or has_callers_gradient):
+        if (formula.unit_target or formula.is_soft or formula.masks_classes) and (
+            bad or has_callers_gradient
+        ):
             # Only the loop can see this bad data, so it runs once without writing a gradient.
             gradient, record[_GRADIENT] = record[_GRADIENT], 0
             bad = _loop_and_finish(call, plan)

@@ -1,5 +1,6 @@
 """Explaining bad data. The kernels find the first bad position; this says what is wrong there."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,11 @@ import numpy as np
 from rawmask._arrays.dtypes import is_float
 from rawmask._arrays.errors import DataError, Finding
 from rawmask._arrays.placement import as_array
-from rawmask._problem.call import Call
+from rawmask._problem.call import Call, Problem
+from rawmask._problem.layout import Shape
 from rawmask._problem.record import INPUTS
+
+Diagnosis = tuple[str, Shape, Any, str]  # the argument, the index, its value, what was expected
 
 
 def explain(call: Call, flat_position: int, loss: str) -> DataError:
@@ -16,7 +20,7 @@ def explain(call: Call, flat_position: int, loss: str) -> DataError:
     return DataError(Finding(loss, *_diagnose(call, flat_position)))
 
 
-def _diagnose(call: Call, flat_position: int) -> tuple[str, tuple[int, ...], Any, str]:
+def _diagnose(call: Call, flat_position: int) -> Diagnosis:
     problem = call.problem
     arrays = {name: _as_numpy(x) for name, x in call.arrays.items() if name in INPUTS}
     position = tuple(map(int, np.unravel_index(flat_position, call.positions)))
@@ -29,20 +33,50 @@ def _diagnose(call: Call, flat_position: int) -> tuple[str, tuple[int, ...], Any
         return *entry("mask"), "0 or 1 in a float mask. Weights go in sample_weight=."
     if "sample_weight" in arrays and not float(entry("sample_weight")[2]) >= 0:
         return *entry("sample_weight"), "a weight of 0 or more."
-    if problem.formula.has_labels:
-        advice = f"To ignore it, pass ignore_index={int(entry('target')[2])}."
-        return *entry("target"), f"a label from 0 to {problem.classes - 1}. {advice}"
-    if problem.formula.is_soft:
-        assert problem.axis is not None
-        before, after = position[: problem.axis], position[problem.axis :]
-        row = arrays["target"][(*before, slice(None), *after)]
-        j = int(np.argmax(row.astype(np.float64) < 0))
-        return "target", (*before, j, *after), row[j], "a probability, 0 or more."
+    if problem.axis is not None:
+        return _diagnose_row(problem, arrays, position)
     x = float(entry("input")[2])
     if problem.formula.unit_input and (x < 0 or x > 1):
         advice = "For logits, use binary_cross_entropy_with_logits."
         return *entry("input"), f"a probability from 0 to 1. {advice}"
     return *entry("target"), f"0 to 1. To ignore it, pass ignore_value={entry('target')[2]!s}."
+
+
+def _diagnose_row(problem: Problem, arrays: dict[str, Any], position: Shape) -> Diagnosis:
+    axis, classes = problem.axis or 0, problem.classes
+
+    def row_of(name: str) -> tuple[np.ndarray, Callable[[Any], Shape]]:
+        """Its values, and where one of them is in the array."""
+        array = arrays[name]
+        if array.ndim == 1:
+            return np.broadcast_to(array, classes), lambda j: (min(int(j), len(array) - 1),)
+
+        def index(j: Any) -> Shape:
+            full = (*position[:axis], int(j), *position[axis:])
+            return tuple(min(i, n - 1) for i, n in zip(full, array.shape, strict=True))
+
+        row = array[(*index(0)[:axis], slice(None), *index(0)[axis + 1 :])]
+        return np.broadcast_to(row, classes), index
+
+    target, excluded = arrays["target"], np.zeros(classes, bool)
+    if problem.formula.has_labels and not 0 <= target[position] < classes:
+        advice = f"To ignore it, pass ignore_index={int(target[position])}."
+        return "target", position, target[position], f"a label from 0 to {classes - 1}. {advice}"
+    if "class_mask" in arrays:
+        flags, index = row_of("class_mask")
+        excluded = flags == 0
+        if is_float(flags.dtype) and (odd := np.flatnonzero(~excluded & (flags != 1))).size:
+            return "class_mask", index(odd[0]), flags[odd[0]], "1 to allow a class, or 0."
+        if excluded.all():
+            return "class_mask", index(0), flags[0], "a kept row to allow at least one class."
+    if problem.formula.has_labels:
+        return "target", position, target[position], "a label that class_mask allows."
+    row, index = row_of("target")
+    for j in np.flatnonzero(np.where(excluded, row.astype(float) > 0, row.astype(float) < 0))[:1]:
+        expected = "0 where class_mask excludes." if excluded[j] else "a probability, 0 or more."
+        return "target", index(j), row[j], expected
+    weights, index = row_of("weight")
+    return "weight", index(weights.argmin()), weights.min(), "a weight of 0 or more."
 
 
 def _as_numpy(array: Any) -> Any:

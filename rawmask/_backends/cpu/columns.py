@@ -77,7 +77,7 @@ def _evaluate(call: Record, count: int, state: Pointer, formula: Any) -> None:
             state[OTHER_WEIGHT + i],
             state[WEIGHTED_GAPS + i],
         )
-        state[LOSS + i], slope = evaluate_row(call, formula, found)
+        state[LOSS + i], slope = evaluate_row(call, formula, found, call.classes)
         state[A + i], state[B + i], state[LABEL_SLOPE + i] = slope.a, slope.b, slope.label
 
 

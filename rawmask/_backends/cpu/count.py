@@ -9,7 +9,7 @@ from rawmask._backends.cpu.selection import select
 from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.jit import Pointer, Record, inline
 from rawmask._backends.jit.intrinsics import SUMMARY, local_array, pointer, record_at
-from rawmask._backends.jit.operands import class_weight_of, quotient
+from rawmask._backends.jit.operands import allows, class_weight_of, locate, quotient
 from rawmask._backends.jit.summary import close_sequence, partial_at, write_summary
 from rawmask._problem.record import BAD, BAD_DATA, DROPPED, KEPT, MASKED
 
@@ -29,6 +29,10 @@ def _resolve_rows(call: Record, start: int, count: int, states: Pointer, weights
         state = BAD_DATA if (states[i] == KEPT) & (not in_range) else states[i]
         states[i] = state
         labels[i] = label if state == KEPT else MASKED if state == DROPPED else BAD
+    mask = call.class_mask
+    for i in range(count if mask.address and call.has_labels else 0):
+        if labels[i] >= 0 and not allows(mask, locate(mask, start + i), labels[i]):
+            labels[i], states[i] = BAD, BAD_DATA
     if call.class_weight.address:
         for i in range(count):
             weights[i] *= class_weight_of(call, max(labels[i], 0), float64)

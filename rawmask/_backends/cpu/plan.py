@@ -3,12 +3,13 @@
 import functools
 from typing import NamedTuple
 
-from rawmask._backends.cpu import columns, pointwise, rows
+from rawmask._backends.cpu import columns, pairs, pointwise, rows
 from rawmask._backends.cpu.compiler import Compiled, compiled
 from rawmask._backends.cpu.storage import STORAGES
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import SHORT_ROW, Problem
+from rawmask._problem.catalogue import Formula
 from rawmask._problem.record import PARTIAL_WORDS, schedule
 
 CHUNK_ELEMENTS = 2**16  # at least this many share a partial sum
@@ -28,13 +29,21 @@ class Chunks(NamedTuple):
         return cls(size, divide_up(positions, size), positions * elements_each)
 
 
+def _needs_rows(formula: Formula) -> bool:
+    """The columns loop has only the plain softmax losses."""
+    traits = "transform", "masks_classes", "adjusts_target", "has_entropy", "picks_label"
+    return any(getattr(formula, name) for name in traits)
+
+
 class CpuPlan:
     def __init__(self, problem: Problem, size: int, sequences: int) -> None:
         self.problem, classes = problem, problem.classes
         along_classes = all(problem.layouts[x].has_contiguous_rows for x in ("input", "gradient"))
         if not classes:
             self.loop, tile_width = pointwise.pointwise, TILE
-        elif problem.formula.transform or classes > (
+        elif problem.formula.kind == "pairs":
+            self.loop, tile_width = pairs.pairs, 1
+        elif _needs_rows(problem.formula) or classes > (
             SHORT_ROW if along_classes else columns.MAX_CLASSES
         ):
             self.loop, tile_width = rows.rows, 1
@@ -45,6 +54,7 @@ class CpuPlan:
         self.summing = Chunks.of(size, max(classes, 1), tile_width)
         self.partial_words = max(self.counting.number, self.summing.number) * PARTIAL_WORDS
         self.zeros_are_free = size * classes * problem.dtype.itemsize >= FRESH_BYTES
+        self.zeros_are_free |= problem.formula.picks_label  # whose gradient is nearly all zeros
         self.schedule = schedule(
             chunk=self.summing.size, counting_chunk=self.counting.size, tile_width=tile_width
         )

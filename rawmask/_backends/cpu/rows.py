@@ -16,26 +16,35 @@ from rawmask._backends.cpu.row_passes import (
     scan,
     write_gradient,
 )
+from rawmask._backends.cpu.row_tiles import allowed_classes
 from rawmask._backends.cpu.tiles import copy_strided
 from rawmask._backends.jit import Record, inline
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
 from rawmask._backends.jit.logits import logit_of, transform_of
 from rawmask._backends.jit.operands import locate, real_or, row_weight
-from rawmask._backends.jit.softmax import evaluate_row, no_slope, save_slope, saved_slope, scaled
+from rawmask._backends.jit.softmax import (
+    evaluate_row,
+    fill_stats,
+    no_slope,
+    save_slope,
+    saved_slope,
+    with_gain,
+    write_stats,
+)
 from rawmask._backends.jit.summary import gradient_scale, partial_at
 
 
 @inline
-def _next_kept(call: Record, row: int, end: int) -> int:
-    """The address of the next row that will be read; this one's, if there is none."""
+def next_kept(call: Record, row: int, end: int) -> int:
+    """The next row that will be read; this one, if there is none."""
     for later in range(row + 1, end):
         if pointer(call.labels, int32)[later] >= 0:
-            return locate(call.input, later)
-    return locate(call.input, row)
+            return later
+    return row
 
 
 @inline
-def _clear_gradient(call: Record, row: int) -> None:
+def clear_gradient(call: Record, row: int) -> None:
     zero, out = local_array(uint64, 1), call.gradient
     zero[0] = 0
     copy_strided(locate(out, row), out.step, address_of(zero), 0, call.classes, out.itemsize)
@@ -53,33 +62,45 @@ def rows(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
             if label < 0:
                 if call.values:
                     pointer(call.values, real)[row] = 0
+                if formula.has_entropy and call.values:
+                    fill_stats(call, row, real(0))
                 if call.slopes and not call.is_backward:
                     save_slope(call, row, no_slope(real))
                 if call.gradient.address and not call.is_cleared:
-                    _clear_gradient(call, row)
+                    clear_gradient(call, row)
                 continue
 
-            logits, weight = locate(call.input, row), row_weight(call, row, float64)
+            weight, classes = row_weight(call, row, float64), allowed_classes(call, row, formula)
             # A backward pass finds the slopes of long rows saved.
             has_saved_slope, stored_maximum = call.is_backward and call.slopes, real(0)
-            if formula.is_soft or not has_saved_slope:
-                stored_maximum = row_maximum(call, logits, storage)
+            if not formula.picks_label and (formula.is_soft or not has_saved_slope):
+                stored_maximum = row_maximum(call, row, formula, storage)
             if formula.is_soft:
-                label = find_class(call, logits, stored_maximum, storage)
-            visit = Visit(row, label, terms, _next_kept(call, row, end))
+                label = find_class(call, row, stored_maximum, formula, storage)
+            visit = Visit(row, label, classes, terms, locate(call.input, next_kept(call, row, end)))
             if has_saved_slope:
                 slope = saved_slope(call, row, real)
             else:
                 maximum, _ = logit_of(stored_maximum, transform_of(call, real), formula)
                 found, is_bad = scan(call, visit, maximum, formula, storage)
-                loss, slope = evaluate_row(call, formula, found)
+                loss, slope = evaluate_row(call, formula, found, classes)
                 partial.total += weight * loss
-                if is_bad and not partial.invalid:
+                if (is_bad or not classes) and not partial.invalid:
                     partial.invalid = 1 + row
                 if call.values:
                     pointer(call.values, real)[row] = weight * loss
+                if formula.has_entropy and call.values:
+                    write_stats(call, row, found, formula)
                 if call.slopes:
                     save_slope(call, row, slope)
-            if call.gradient.address:
-                gain = real(weight * scale * real_or(call.upstream, row, 1.0))
-                write_gradient(call, visit, scaled(slope, gain), formula, storage)
+            if not call.gradient.address:
+                continue
+            gain = real(weight * scale * real_or(call.upstream, row, 1.0))
+            slope = with_gain(call, row, slope, gain, formula)
+            if not formula.picks_label:
+                write_gradient(call, visit, slope, formula, storage)
+                continue
+            if not call.is_cleared:
+                clear_gradient(call, row)
+            address = locate(call.gradient, row) + label * call.gradient.step
+            pointer(address, storage.element)[0] = storage.narrow(slope.label)

@@ -19,6 +19,8 @@ def build(kernel: Kernel, architecture: int) -> Program:
     if formula is not None:
         definitions["FORMULA"] = formula.name.title().replace("_", "")
         definitions |= {name.upper(): int(getattr(formula, name)) for name in TRAITS}
+    else:  # the counting pass serves every formula
+        definitions["MASKS_CLASSES"] = 1
     definitions |= {"GRADIENT": int(kernel.gradient), **dict(kernel.settings)}
     code = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
     code += with_headers(f"{kernel.loop}.cu", set())

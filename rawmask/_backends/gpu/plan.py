@@ -8,7 +8,7 @@ from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
 from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import SHORT_ROW, Problem
-from rawmask._problem.catalogue import Formula
+from rawmask._problem.catalogue import JENSEN_SHANNON, Formula
 from rawmask._problem.record import PARAMETER_ARRAYS, Words, schedule
 
 Pass = Literal["loss", "fused", "backward"]
@@ -54,7 +54,13 @@ def is_worth_splitting(problem: Problem, device: Properties) -> bool:
     """Should a few such rows be split over blocks? One that fits on the chip is read only once."""
     registers = 16 * SETTINGS["cross_entropy"]["held"] * max_threads(problem.dtype)
     is_long = problem.classes * problem.dtype.itemsize > device.shared_per_block + registers
-    return is_long and problem.reduction != "sequence_mean"  # which would take a third launch
+    # `sequence_mean` would take a third launch.
+    return is_long and problem.reduction != "sequence_mean" and not _needs_whole_rows(problem)
+
+
+def _needs_whole_rows(problem: Problem) -> bool:
+    formula = problem.formula
+    return formula.kind == "pairs" or formula.masks_classes or formula.picks_label
 
 
 @functools.lru_cache(maxsize=512)
@@ -76,7 +82,9 @@ def plan_for(
         return planner.pointwise()
     if split_rows:
         return planner.split_rows(split_rows)
-    if not (has_tuned_kernels and problem.formula.has_labels):
+    if problem.formula.kind == "pairs":
+        return planner.pairs()
+    if not (has_tuned_kernels and problem.formula.has_labels) or _needs_whole_rows(problem):
         return planner.rows()
 
     classes, streams = problem.classes, planner.streams
@@ -112,7 +120,9 @@ class _Planner:
         self.row_bytes = problem.classes * problem.dtype.itemsize
         self.shared_bytes = device.shared_per_block - STATIC_SHARED
         # A row is needed twice when its statistics and its gradient come from one launch.
-        self.caches = pass_ == "fused" or (pass_ == "backward" and problem.classes <= SHORT_ROW)
+        has_saved = problem.classes > SHORT_ROW and problem.formula.saved_fields
+        self.caches = pass_ == "fused" or (pass_ == "backward" and not has_saved)
+        self.caches &= not problem.formula.picks_label
 
     def plan(
         self,
@@ -234,8 +244,21 @@ class _Planner:
         fields = {"group": group, "chunk": classes, "cache_bytes": cache_bytes}
         return self.plan("rows", threads, groups, groups * cache_bytes, None, 1, **fields)
 
+    def pairs(self) -> GpuPlan:
+        group = min(self._group(), max_threads(self.problem.dtype) // 2)
+        threads = SETTINGS["pairs"]["threads"] if group <= WARP else group
+        has_two_scans = self.problem.formula.pairing == JENSEN_SHANNON and self.pass_ == "loss"
+        slots = 2 * divide_up(self.row_bytes + 16, 16 * group) * (self.caches or has_two_scans)
+        cache_bytes = 16 * min(slots, self.shared_bytes // (32 * threads) * 2)
+        fields = {"group": group, "cache_bytes": cache_bytes}
+        return self.plan(
+            "pairs", threads, threads // group, threads * cache_bytes, None, 1, **fields
+        )
+
     def _group(self) -> int:
         classes, most = self.problem.classes, max_threads(self.problem.dtype)
+        if self.problem.formula.picks_label and self.pass_ == "loss":
+            return 1
         if not self.streams[0].has_contiguous_rows:
             # Neighbouring rows are adjacent in memory, so the fewer threads on each, the better.
             return min(_power_of_two(divide_up(classes, SERIAL_SUMS)), most)

@@ -28,6 +28,10 @@ TABLE: dict[str, dict[str, tuple[int, tuple[int, ...]]]] = {
         "bytes_per_thread": (128, (64, 256)),  # of a row that has a block
         "waves": (32, (2, 8)),
     },
+    "pairs": {
+        "threads": (256, (64, 128)),  # where rows share a block
+        "waves": (32, (2, 8)),
+    },
     "pointwise": {
         "threads": (256, (128, 512, 1024)),
         "waves": (32, (4, 8, 128)),

@@ -5,9 +5,10 @@ import itertools
 from typing import Any
 
 from rawmask._backends.jit import Real, Static, formulas, inline, inline_any
-from rawmask._problem.catalogue import TRAITS, Formula
+from rawmask._problem.catalogue import COSINE, JENSEN_SHANNON, TRAITS, Formula
 
 _NOISE = ("During:", "File ", "Failed in", "TypingError: Failed in", "raised from", "^", "<source")
+_TRANSFORMS = [Static(f"teacher{x}", transform=x, transforms=bool(x)) for x in range(3)]
 _user_numbers = itertools.count()
 
 
@@ -15,7 +16,9 @@ _user_numbers = itertools.count()
 def bind(formula: Formula) -> Static:
     """Its `function` takes the record's parameters as one tuple."""
     is_builtin, count = formula.function is None, len(formula.parameters)
-    scalar = inline_any(formula.function) if formula.function else getattr(formulas, formula.name)
+    scalar: Any = (
+        inline_any(formula.function) if formula.function else vars(formulas).get(formula.name)
+    )
 
     @inline
     def pointwise(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real]:
@@ -33,6 +36,9 @@ def bind(formula: Formula) -> Static:
         function=pointwise if formula.kind == "pointwise" else softmax,
         is_builtin=is_builtin,
         transforms=bool(formula.transform),
+        teacher=_TRANSFORMS[formula.teacher_transform],
+        is_cosine=formula.pairing == COSINE,
+        is_mixture=formula.pairing == JENSEN_SHANNON,
         **traits,
     )
 

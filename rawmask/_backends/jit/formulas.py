@@ -129,6 +129,7 @@ class Row(NamedTuple):
     # Only for formulas with `weighs_classes`:
     other_weight: Real  # the sum of weight[j] over the other classes
     weighted_surprise: Real  # the sum of -weight[j] * log p[j]; for KL, less the target's entropy
+    mean_gap: Real  # only with `has_entropy`: the sum of p[j] * (the largest logit - x[j])
 
 
 SoftmaxResult = tuple[Real, Real, Real, Real]
@@ -166,3 +167,14 @@ def focal(row: Row, gamma: Real) -> SoftmaxResult:
     ratio = ONE if row.q == ZERO else times(row.p, row.surprise) / row.q  # 1 is the limit
     a = factor * (ONE + gamma * ratio)
     return factor * row.surprise, a, ZERO, -a * row.q
+
+
+@inline
+def likelihood(row: Row) -> SoftmaxResult:
+    return row.label_weight * row.surprise, ZERO, ZERO, -row.label_weight
+
+
+@inline
+def token_stats(row: Row) -> SoftmaxResult:
+    """Its gradient depends on three upstreams, so this gives what `with_gain` needs for them."""
+    return -row.surprise, ONE, row.mean_gap, row.q / row.p

@@ -18,6 +18,13 @@ def transform_of(call: Record, real: Any) -> Transform:
 
 
 @inline
+def teachers_transform(call: Record, real: Any) -> Transform:
+    if is_float32(real):
+        return real(call.transform32[2]), real(call.transform32[3])
+    return real(call.transform[2]), real(call.transform[3])
+
+
+@inline
 def _tanh(y: Real) -> tuple[Real, Real]:
     """With its derivative, which `1 - tanh**2` would lose where the tangent saturates."""
     real, small = type(y), exp(-TWO * abs(y))

@@ -83,6 +83,17 @@ def class_weight_of(call: Record, label: int, real: Any) -> Real:
 
 
 @inline
+def is_zero(operand: Record, bits: int) -> bool:
+    return (bits & ~operand.sign if operand.kind > SIGNED else bits) == uint64(0)
+
+
+@inline
+def allows(mask: Record, flags: int, j: int) -> bool:
+    """`flags` is the address of a row of the class mask."""
+    return not is_zero(mask, load_bits(mask, flags + j * mask.step))
+
+
+@inline
 def sequence_scale(call: Record, position: int, real: Any) -> Real:
     if call.sequence_scales == 0:
         return real(1)

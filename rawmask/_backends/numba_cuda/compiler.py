@@ -17,13 +17,14 @@ from rawmask._backends.gpu.plan import Kernel, max_threads
 from rawmask._backends.jit import Record, source_digest
 from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL
-from rawmask._backends.numba_cuda import count, pointwise, rows, split_rows
+from rawmask._backends.numba_cuda import count, pairs, pointwise, rows, split_rows
 from rawmask._backends.numba_cuda.internals import CACHE_FOLDER, compile_ptx, pass_by_value
 from rawmask._backends.numba_cuda.storage import storage_for
 
 _LOOPS = {
     "count": count.count,
     "pointwise": pointwise.pointwise,
+    "pairs": pairs.pairs,
     "rows": rows.rows,
     "split_rows": split_rows.split_rows,
 }
@@ -74,6 +75,8 @@ def _compile(kernel: Kernel, architecture: int, name: str) -> str:
         pass_by_value(call)
         loop(call, formula, storage, gradient)
 
-    ptx = compile_ptx(entry, (CALL,), architecture, max_threads(kernel.dtype))
+    ptx = compile_ptx(
+        entry, (CALL,), architecture, max_threads(kernel.dtype) // (1 + (kernel.loop == "pairs"))
+    )
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
     return ptx.replace(mangled, name)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from numba import cuda, float32, int32, int64, uint32
 
 from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
-from rawmask._backends.jit.operands import load_real, locate
-from rawmask._backends.jit.softmax import Slope
+from rawmask._backends.jit.operands import allows, load_real, locate
+from rawmask._backends.jit.softmax import Slope, adjusted_target
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, store_words
 from rawmask._backends.numba_cuda.partition import Partition, partition, single
 from rawmask._backends.numba_cuda.softmax import (
@@ -42,6 +43,8 @@ class RowView(NamedTuple):
     begin: int
     end: int
     cached: int
+    flags: int  # the address of the class mask
+    classes: int  # that it allows
 
 
 @inline
@@ -59,14 +62,23 @@ def piece_of(call: Record, item: int) -> tuple[int, int, int]:
 
 @inline
 def view_row(
-    call: Record, row: int, label: int, begin: int, end: int, cache: int, formula: Any, storage: Any
+    call: Record,
+    row: int,
+    label: int,
+    begin: int,
+    end: int,
+    cache: int,
+    classes: int,
+    formula: Any,
+    storage: Any,
 ) -> RowView:
     logits = locate(call.input, row)
     weights = locate(call.target, row) if formula.is_soft else call.class_weight.address
     shift = logits & 15  # the copy has the alignment that the row has
     cached = int32(int32(call.cache_bytes - shift) // storage.size if cache else 0)
     label = int32(-1 if formula.is_soft else label)
-    return RowView(logits, weights, cache + shift, label, begin, end, cached)
+    flags = locate(call.class_mask, row) if formula.masks_classes else 0
+    return RowView(logits, weights, cache + shift, label, begin, end, cached, flags, int32(classes))
 
 
 @inline
@@ -78,8 +90,24 @@ def _weight(call: Record, view: RowView, j: int, formula: Any, storage: Any) -> 
 
 
 @inline
+def _class_at(
+    call: Record, view: RowView, j: int, stored: Real, formula: Any, storage: Any
+) -> tuple[Real, Real, bool]:
+    """Its stored number and its weight under the class mask, and whether that allows it."""
+    real, weight = storage.real, _weight(call, view, j, formula, storage)
+    if formula.masks_classes and not allows(call.class_mask, view.flags, j):
+        is_bad = formula.is_soft and weight > real(0)  # as a negative soft target is
+        return real(-INFINITY), real(-1 if is_bad else 0), False
+    if formula.adjusts_target:
+        weight = adjusted_target(call, weight, j, view.classes)
+    return stored, weight, True
+
+
+@inline
 def _allows_vectors(call: Record, operand: Record, formula: Any, storage: Any) -> bool:
     """Weights of a rare type make the whole row go singly, which keeps the vector loops short."""
+    if formula.masks_classes or formula.adjusts_target:
+        return False
     weights = call.target if formula.is_soft else call.class_weight
     is_rare = weights.address != 0 and weights.kind != storage.kind and weights.kind != FLOAT32
     return operand.step == storage.size and not (formula.weighs_classes and is_rare)
@@ -108,6 +136,11 @@ def _weight_vector(
 def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
     """Every thread of the group gets the statistics of the view's classes."""
     vector, group = storage.vector, int32(call.group)
+    if formula.picks_label:
+        zero = picked = storage.real(0)
+        if lane_of(call) == 0 and view.label >= 0:
+            picked = load(view.logits + view.label * call.input.step, storage)
+        return Running(zero, picked, zero, zero, zero, zero, zero, zero)
     in_vectors = _allows_vectors(call, call.input, formula, storage)
     parts = partition(view.logits, in_vectors, view.begin, view.end, view.label, storage)
     seen, i = nothing_seen(storage), lane_of(call)
@@ -117,8 +150,8 @@ def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
         element = pointer(view.logits + j * call.input.step, storage.element)[0]
         if j < view.cached:
             pointer(view.cache, storage.element)[j] = element
-        weight = _weight(call, view, j, formula, storage)
-        seen = add_one(call, seen, storage.widen(element), weight, j == view.label, formula)
+        stored, weight, _ = _class_at(call, view, j, storage.widen(element), formula, storage)
+        seen = add_one(call, seen, stored, weight, j == view.label, formula)
         i = int32(i + group)
 
     batch = 1 if formula.weighs_classes or storage.size == 8 else BATCH // vector.width
@@ -191,9 +224,9 @@ def write_gradient(
         address = (
             view.cache + j * storage.size if j < view.cached else view.logits + j * call.input.step
         )
-        weight = _weight(call, view, j, formula, storage)
-        value = gradient_at(call, slope, load(address, storage), weight, j == view.label, formula)
-        store(gradient + j * call.gradient.step, value, storage)
+        x, weight, is_allowed = _class_at(call, view, j, load(address, storage), formula, storage)
+        value = gradient_at(call, slope, x, weight, j == view.label, formula)
+        store(gradient + j * call.gradient.step, value if is_allowed else storage.real(0), storage)
         i = int32(i + call.group)
     if call.input.step == storage.size and not (view.logits - gradient) & 15:
         _write_vectors(call, view, parts, gradient, slope, True, formula, storage)

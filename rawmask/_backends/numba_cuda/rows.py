@@ -11,6 +11,7 @@ from numba import cuda, int32, int64, uint32
 from rawmask._backends.jit import Record, inline
 from rawmask._backends.jit.elementary import NAN
 from rawmask._backends.jit.operands import locate
+from rawmask._backends.jit.softmax import with_gain
 from rawmask._backends.numba_cuda.intrinsics import row_caches
 from rawmask._backends.numba_cuda.reduce import group_barrier
 from rawmask._backends.numba_cuda.row_passes import (
@@ -21,10 +22,11 @@ from rawmask._backends.numba_cuda.row_passes import (
     view_row,
     write_gradient,
 )
-from rawmask._backends.numba_cuda.selection import label_of
-from rawmask._backends.numba_cuda.softmax import conclude_row, slope_from_forward, with_gain
+from rawmask._backends.numba_cuda.selection import allowed_classes, label_of
+from rawmask._backends.numba_cuda.softmax import conclude_row, row_gain, slope_from_forward
+from rawmask._backends.numba_cuda.storage import store
 from rawmask._backends.numba_cuda.summary import Sums, count_rows, finish, plus
-from rawmask._problem.record import MASKED
+from rawmask._problem.record import BAD, MASKED
 
 
 @inline
@@ -42,24 +44,29 @@ def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
         has_row = first + group_index < items
         row, begin, end = piece_of(call, first + group_index if has_row else 0)
         label = int32(label_of(call, row) if has_row else MASKED)
+        classes = allowed_classes(call, row, label >= 0, formula)
         if has_saved_slopes:
             slope = slope_from_forward(call, row, label, real)
         else:
             read_to = end if label >= 0 else begin
-            view = view_row(call, row, label, begin, read_to, cache, formula, storage)
+            view = view_row(call, row, label, begin, read_to, cache, classes, formula, storage)
             seen, owner = scan(call, view, formula, storage), has_row and lane_of(call) == 0
-            slope, loss, is_bad = conclude_row(call, row, label, seen, owner, formula)
+            slope, loss, is_bad = conclude_row(call, row, label, seen, classes, owner, formula)
             total, invalid = total + loss, int32(invalid + is_bad)
 
         if gradient:
             group_barrier(group)  # the cache is complete, and the gradient may overwrite the logits
-            view = view_row(call, row, label, begin, end, cache, formula, storage)
+            view = view_row(call, row, label, begin, end, cache, classes, formula, storage)
             out = locate(call.gradient, row)
             if label >= 0:
-                write_gradient(call, view, out, with_gain(call, row, slope), formula, storage)
+                slope = with_gain(call, row, slope, row_gain(call, row, real), formula)
+            if label >= 0 and not formula.picks_label:
+                write_gradient(call, view, out, slope, formula, storage)
             elif has_row:
-                fill_gradient(call, view, out, real(0) if label == MASKED else real(NAN), storage)
+                fill_gradient(call, view, out, real(NAN) if label == BAD else real(0), storage)
             group_barrier(group)  # the cache is free
+            if formula.picks_label and label >= 0 and lane_of(call) == 0:
+                store(out + label * call.gradient.step, slope.label, storage)
         first += cuda.gridDim.x * groups
     if not call.is_backward:  # counting comes last: the passes above have no registers to spare
         thread = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x

@@ -5,11 +5,12 @@ The tests look at bits, so they are exact for every type and need no float64 ari
 
 from typing import Any, NamedTuple
 
-from numba import int32, uint64
+from numba import cuda, int32, uint64
 
 from rawmask._backends.jit import Real, Record, inline
-from rawmask._backends.jit.operands import as_integer, as_real, load_bits, locate
+from rawmask._backends.jit.operands import allows, as_integer, as_real, is_zero, load_bits, locate
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
+from rawmask._backends.numba_cuda.reduce import add, group_reduce
 from rawmask._problem.record import BAD, BAD_DATA, DROPPED, KEPT, MASKED, SIGNED
 
 
@@ -17,11 +18,6 @@ class Selection(NamedTuple):
     state: int
     target: int  # as bits
     weight: int
-
-
-@inline
-def _is_zero(operand: Record, bits: int) -> bool:
-    return (bits & ~operand.sign if operand.kind > SIGNED else bits) == uint64(0)
 
 
 @inline
@@ -45,13 +41,13 @@ def select(call: Record, position: int, reads_target: bool) -> Selection:
     target = weight = none
     if mask.address:
         bits = load_bits(mask, locate(mask, position))
-        if _is_zero(mask, bits):
+        if is_zero(mask, bits):
             return Selection(DROPPED, none, none)
         if mask.kind > SIGNED and bits != mask.one:
             return Selection(BAD_DATA, none, none)
     if weights.address:
         weight = load_bits(weights, locate(weights, position))
-        if _is_zero(weights, weight):
+        if is_zero(weights, weight):
             return Selection(DROPPED, none, none)
     if reads_target:
         target = load_bits(call.target, locate(call.target, position))
@@ -78,4 +74,27 @@ def label_of(call: Record, position: int) -> int:
     if not call.has_labels:
         return int32(0)
     label = as_integer(call.target, selection.target)
-    return int32(label if uint64(label) < uint64(call.classes) else BAD)
+    mask, is_valid = call.class_mask, uint64(label) < uint64(call.classes)
+    if is_valid and mask.address:
+        is_valid = allows(mask, locate(mask, position), label)
+    return int32(label if is_valid else BAD)
+
+
+@inline
+def allowed_classes(call: Record, row: int, is_kept: bool, formula: Any) -> int:
+    """How many the row's class mask allows; 0 for a float mask with other values than 0 and 1.
+
+    The whole warp or block must call this, also the groups whose row is not kept.
+    """
+    if not formula.masks_classes:
+        return int32(call.classes)
+    mask, allowed, invalid = call.class_mask, 0, 0
+    flags, j = locate(mask, row), int32(cuda.threadIdx.x & (call.group - 1))
+    while is_kept and j < call.classes:
+        keep_rolled()
+        bits = load_bits(mask, flags + j * mask.step)
+        if not is_zero(mask, bits):
+            allowed, invalid = allowed + 1, invalid + (mask.kind > SIGNED and bits != mask.one)
+        j = int32(j + call.group)
+    total = group_reduce(allowed, call.group, add)
+    return int32(0 if group_reduce(invalid, call.group, add) else total)

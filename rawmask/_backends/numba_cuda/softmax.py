@@ -12,11 +12,12 @@ from rawmask._backends.jit.softmax import (
     Slope,
     Statistics,
     evaluate_row,
+    fill_stats,
     no_slope,
     save_slope,
     saved_slope,
-    scaled,
     weighted_gap,
+    write_stats,
 )
 from rawmask._backends.jit.summary import gradient_scale
 from rawmask._backends.numba_cuda.reduce import add, group_reduce, maximum
@@ -55,7 +56,10 @@ def _raise_maximum(seen: Running, x: Real, formula: Any) -> Running:
     if formula.is_soft and new > old:
         others, other_weight = others + ties, other_weight + label_weight
         ties = label_weight = ZERO
-    others *= exp(old - new)
+    shrink = exp(old - new)
+    others *= shrink
+    if formula.has_entropy:
+        weighted_gaps = weighted_gaps * shrink + times(others, new - old)
     return Running(
         new, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
     )
@@ -67,7 +71,10 @@ def _add_class(seen: Running, x: Real, weight: Real, is_label: bool, formula: An
     top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
     apart = x == top if formula.is_soft else is_label
     label_logit = x if is_label else label_logit
-    others += ZERO if apart else exp(x - top)
+    term = ZERO if apart else exp(x - top)
+    others += term
+    if formula.has_entropy:
+        weighted_gaps += times(term, top - x)
     if formula.weighs_classes:
         label_weight += weight if apart else ZERO
         other_weight += ZERO if apart else weight
@@ -130,27 +137,22 @@ def merge_group(seen: Running, group: int, formula: Any) -> Running:
         label_logit = group_reduce(label_logit, group, add)
     if formula.weighs_classes:
         label_weight = group_reduce(label_weight, group, add)
-        other_weight, weighted_gaps = (
-            group_reduce(other_weight, group, add),
-            group_reduce(weighted_gaps, group, add),
-        )
+        other_weight = group_reduce(other_weight, group, add)
+    if formula.weighs_classes or formula.has_entropy:
+        weighted_gaps = group_reduce(weighted_gaps, group, add)
     return Running(
         top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
     )
 
 
 @inline
-def _evaluate(call: Record, seen: Running, label: int, formula: Any) -> tuple[Real, Slope]:
+def _statistics(call: Record, seen: Running, label: int, formula: Any) -> Statistics:
     top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, _ = seen
     if formula.is_soft:
         label_logit, others = top if ties else -INFINITY, others + max(ties - ONE, ZERO)
     elif not formula.weighs_classes:
         label_weight = class_weight_of(call, label, type(top))
-    found = Statistics(top, label_logit, others, label_weight, other_weight, weighted_gaps)
-    loss, slope = evaluate_row(call, formula, found)
-    # A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
-    has_label = not formula.is_soft or ties == ONE
-    return loss, Slope(top, slope.a, slope.b, slope.label if has_label else NAN)
+    return Statistics(top, label_logit, others, label_weight, other_weight, weighted_gaps)
 
 
 @inline
@@ -160,7 +162,7 @@ def _slope_of_bad_data(real: Any) -> Slope:
 
 @inline
 def conclude_row(
-    call: Record, row: int, label: int, seen: Running, owner: bool, formula: Any
+    call: Record, row: int, label: int, seen: Running, classes: int, owner: bool, formula: Any
 ) -> tuple[Slope, Real, bool]:
     """Evaluate a row whose `label` may be MASKED or BAD. One thread, the `owner`, records it.
 
@@ -168,8 +170,17 @@ def conclude_row(
     """
     real = type(seen.maximum)
     loss, slope = real(NAN), _slope_of_bad_data(real)
-    if label >= 0 and seen.negatives == ZERO:
-        loss, slope = _evaluate(call, seen, label, formula)
+    is_bad = label >= 0 and (seen.negatives > ZERO or (formula.masks_classes and classes == 0))
+    if label >= 0 and not is_bad:
+        found = _statistics(call, seen, label, formula)
+        loss, slope = evaluate_row(call, formula, found, classes)
+        # A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
+        if formula.is_soft and seen.ties != ONE:
+            slope = Slope(slope.maximum, slope.a, slope.b, real(NAN))
+        if formula.has_entropy and owner and not call.is_backward:
+            write_stats(call, row, found, formula)
+    elif formula.has_entropy and owner and not call.is_backward:
+        fill_stats(call, row, real(0) if label == MASKED else real(NAN))
     if not owner or call.is_backward:
         return slope, real(0), False
     loss = real(0) if label == MASKED else row_weight(call, row, real) * loss
@@ -177,7 +188,7 @@ def conclude_row(
         pointer(call.values, real)[row] = loss
     if call.slopes:
         save_slope(call, row, slope if label >= 0 else no_slope(real))
-    return slope, loss, seen.negatives > ZERO
+    return slope, loss, is_bad
 
 
 @inline
@@ -186,10 +197,9 @@ def slope_from_forward(call: Record, row: int, label: int, real: Any) -> Slope:
 
 
 @inline
-def with_gain(call: Record, row: int, slope: Slope) -> Slope:
-    real = type(slope.a)
+def row_gain(call: Record, row: int, real: Any) -> Real:
     scale = real(gradient_scale(call))
-    return scaled(slope, row_weight(call, row, real) * scale * real_or(call.upstream, row, real(1)))
+    return row_weight(call, row, real) * scale * real_or(call.upstream, row, real(1))
 
 
 @inline
@@ -199,7 +209,11 @@ def gradient_at(
     x, inner_slope = logit_of(stored, transform_of(call, type(stored)), formula)
     if formula.is_soft:  # a maximum that is not shared stands in for the label
         is_label = x == slope.maximum and slope.label == slope.label
-    elsewhere = slope.a * exp(x - slope.maximum)
+    term = exp(x - slope.maximum)
+    elsewhere = slope.a * term
     if formula.weighs_classes:
         elsewhere += slope.b * weight
-    return (slope.label if is_label else elsewhere) * inner_slope
+    gradient = slope.label if is_label else elsewhere
+    if formula.has_entropy:
+        gradient += slope.b * times(term, slope.maximum - x)
+    return gradient * inner_slope

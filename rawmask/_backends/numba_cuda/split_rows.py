@@ -35,7 +35,7 @@ def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None
     row, begin, end = piece_of(call, int64(cuda.blockIdx.x))
     label = label_of(call, row)
     if label >= 0:
-        view = view_row(call, row, label, begin, end, 0, formula, storage)
+        view = view_row(call, row, label, begin, end, 0, call.classes, formula, storage)
         seen = scan(call, view, formula, storage)
         if cuda.threadIdx.x == 0:
             for field in range(STATISTICS_FIELDS):
@@ -52,7 +52,7 @@ def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None
             seen = merge(seen, Running(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]), formula)
             piece += WARP
         seen = merge_group(seen, WARP, formula)
-        _, loss, is_bad = conclude_row(call, row, label, seen, lane == 0, formula)
+        _, loss, is_bad = conclude_row(call, row, label, seen, call.classes, lane == 0, formula)
         sums = plus(sums, Sums(float64(loss), 0.0, 0, int64(is_bad)))
         row += cuda.blockDim.x // WARP
     publish(call, plus(sums, count_rows(call, int64(cuda.threadIdx.x), int64(cuda.blockDim.x))))

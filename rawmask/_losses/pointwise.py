@@ -1,110 +1,14 @@
-"""The public losses. Each hands its arguments to its entry in the catalogue."""
+"""The public pointwise losses. Each hands its arguments to its entry in the catalogue."""
 
 import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from rawmask._losses.evaluate import evaluate
+from rawmask._losses.evaluate import evaluate, takes_options
 from rawmask._losses.result import Loss
 from rawmask._problem.catalogue import CATALOGUE, Formula, task_for
-from rawmask._problem.options import IgnoreIndex, IgnoreValue, Options, documenting
-
-takes_options = documenting("""
-    Options of every loss (docs/losses.md has the details):
-        mask: True keeps a position. What is masked may hold anything.
-        sample_weight: a weight for each position; 0 masks it.
-        reduction: "mean" (the default), "sum", "none" or "sequence_mean".
-        denominator, empty: what a mean divides by instead, and its value for a divisor of 0.
-        grad: also compute `loss.grad`, into `grad_out` and times `grad_scale` if those are given.
-        backend: "cpu", "cupy" or "numba-cuda". By default it follows the arrays.
-    """)
-
-
-@takes_options
-def cross_entropy(
-    input: Any,
-    target: Any,
-    *,
-    axis: int = -1,
-    ignore_index: IgnoreIndex = -100,
-    class_weight: Any = None,
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    **options: Unpack[Options],
-) -> Loss:
-    """`-log softmax(input)[target]`, for logits and integer labels.
-
-    `target` has the input's shape without `axis`. Labels equal to `ignore_index` are masked.
-    `class_weight` and `label_smoothing` are as in PyTorch, and `z_loss` adds
-    `class_weight[label] * z_loss * logsumexp(input)**2`.
-
-    >>> loss = cross_entropy([[0.0, 0.0], [9.0, 9.0]], [1, -100], grad=True)
-    >>> round(float(loss), 4), int(loss.count), loss.grad.tolist()
-    (0.6931, 1, [[0.5, -0.5], [0.0, 0.0]])
-    """
-    task = task_for(
-        CATALOGUE["cross_entropy"],
-        {
-            "axis": axis,
-            "ignore_index": ignore_index,
-            "label_smoothing": label_smoothing,
-            "z_loss": z_loss,
-        },
-    )
-    return evaluate(task, labelled_operands(input, target, class_weight), options)
-
-
-def labelled_operands(input: Any, target: Any, class_weight: Any) -> dict[str, Any]:
-    if class_weight is None:
-        return {"input": input, "target": target}
-    return {"input": input, "target": target, "class_weight": class_weight}
-
-
-@takes_options
-def focal_loss(
-    input: Any,
-    target: Any,
-    *,
-    axis: int = -1,
-    ignore_index: IgnoreIndex = -100,
-    class_weight: Any = None,
-    gamma: float = 2.0,
-    **options: Unpack[Options],
-) -> Loss:
-    """`-class_weight[target] * (1 - p)**gamma * log p`, with `p = softmax(input)[target]`.
-
-    >>> round(float(focal_loss([[0.0, 0.0]], [1])), 4)
-    0.1733
-    """
-    task = task_for(
-        CATALOGUE["focal_loss"], {"axis": axis, "ignore_index": ignore_index, "gamma": gamma}
-    )
-    return evaluate(task, labelled_operands(input, target, class_weight), options)
-
-
-@takes_options
-def soft_cross_entropy(
-    input: Any, target: Any, *, axis: int = -1, **options: Unpack[Options]
-) -> Loss:
-    """`-sum(target * log softmax(input))`. `target` has the input's shape; it need not sum to 1.
-
-    >>> round(float(soft_cross_entropy([[0.0, 0.0]], [[0.25, 0.75]])), 4)
-    0.6931
-    """
-    task = task_for(CATALOGUE["soft_cross_entropy"], {"axis": axis})
-    return evaluate(task, {"input": input, "target": target}, options)
-
-
-@takes_options
-def kl_divergence(input: Any, target: Any, *, axis: int = -1, **options: Unpack[Options]) -> Loss:
-    """`sum(target * (log target - log softmax(input)))`, for logits and probabilities.
-
-    >>> round(float(kl_divergence([[0.0, 0.0]], [[0.25, 0.75]])), 4)
-    0.1308
-    """
-    task = task_for(CATALOGUE["kl_divergence"], {"axis": axis})
-    return evaluate(task, {"input": input, "target": target}, options)
+from rawmask._problem.options import IgnoreValue, Options
 
 
 @takes_options

@@ -1,0 +1,120 @@
+"""The formulas on a pair of rows, for both Numba targets. `pairs.cuh` has the same in C++.
+
+In distillation x holds the student's logits and y the teacher's, and s and t are their softmaxes.
+With `gap = maximum - logit`, `log(t[j] / s[j]) = gap_x[j] - gap_y[j] + log(sum_x / sum_y)`. So one
+pass finds either KL divergence. Their mixture needs both sums first, and takes a second pass.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from rawmask._backends.jit import Real, Record, inline
+from rawmask._backends.jit.elementary import ONE, ZERO, exp, log
+from rawmask._backends.jit.intrinsics import pointer
+from rawmask._problem.catalogue import FORWARD_KL, REVERSE_KL
+
+
+class Moments(NamedTuple):
+    """Both rows' maxima, and the sums of `terms`."""
+
+    top_x: Real
+    top_y: Real
+    sum_x: Real
+    sum_y: Real
+    cross: Real
+
+
+class PairSlope(NamedTuple):
+    """All that the gradient needs of a pair of rows."""
+
+    top_x: Real
+    top_y: Real
+    a: Real  # 1 / sum_x; the cosine's gradient is a * x + b * y
+    b: Real  # 1 / sum_y
+    centre: Real  # the mean under s of what s multiplies in the gradient
+    log_ratio: Real  # log(sum_x / sum_y)
+
+
+@inline
+def weighted(weight: Real, x: Real) -> Real:
+    """`weight * x`, where a weight of 0 cancels any x."""
+    return weight if weight == ZERO else weight * x
+
+
+@inline
+def terms(x: Real, y: Real, top_x: Real, top_y: Real, formula: Any) -> tuple[Real, Real, Real]:
+    if formula.is_cosine:
+        return x * x, y * y, x * y
+    gap_x, gap_y = top_x - x, top_y - y
+    term_x, term_y = exp(-gap_x), exp(-gap_y)
+    if formula.pairing == FORWARD_KL:
+        return term_x, term_y, weighted(term_y, gap_x - gap_y)
+    return term_x, term_y, weighted(term_x, gap_y - gap_x)
+
+
+@inline
+def conclude(found: Moments, eps: Real, formula: Any) -> tuple[Real, PairSlope]:
+    """For the mixture, the loss and the centre are still to be replaced."""
+    top_x, top_y, sum_x, sum_y, cross = found
+    if formula.is_cosine:  # as in PyTorch, the gradient passes through a length's lower bound
+        length = math.sqrt(sum_x)
+        scale = ONE / max(length, eps)
+        both = scale / max(math.sqrt(sum_y), eps)
+        a = length if length == ZERO else cross * both * scale / length
+        return ONE - cross * both, PairSlope(top_x, top_y, a, -both, top_x, top_x)
+    log_ratio, centre = log(sum_x / sum_y), cross / sum_x
+    loss = cross / sum_y + log_ratio if formula.pairing == FORWARD_KL else centre - log_ratio
+    return loss, PairSlope(top_x, top_y, ONE / sum_x, ONE / sum_y, centre, log_ratio)
+
+
+@inline
+def from_mixture(x: Real, y: Real, slope: PairSlope, beta: Real) -> tuple[Real, Real, Real]:
+    """`s log(s / m)`, `t log(t / m)` and s. The logarithm of the larger over m serves both."""
+    gap_x, gap_y = slope.top_x - x, slope.top_y - y
+    s, t, log_odds = slope.a * exp(-gap_x), slope.b * exp(-gap_y), gap_x - gap_y + slope.log_ratio
+    smaller, s_is_larger = exp(-abs(log_odds)), log_odds < ZERO
+    excess = -log(ONE - beta + beta * smaller if s_is_larger else beta + (ONE - beta) * smaller)
+    student = weighted(s, excess if s_is_larger else excess - log_odds)
+    return student, weighted(t, excess + log_odds if s_is_larger else excess), s
+
+
+@inline
+def with_mixture(
+    slope: PairSlope, student: Real, teacher: Real, beta: Real
+) -> tuple[Real, PairSlope]:
+    """From the two divergences from the mixture."""
+    top_x, top_y, a, b, _, log_ratio = slope
+    return beta * teacher + (ONE - beta) * student, PairSlope(
+        top_x, top_y, a, b, student, log_ratio
+    )
+
+
+@inline
+def gradient_at(x: Real, y: Real, slope: PairSlope, beta: Real, formula: Any) -> Real:
+    if formula.is_cosine:
+        return slope.a * x + slope.b * y
+    if formula.is_mixture:
+        student, _, s = from_mixture(x, y, slope, beta)
+        return (ONE - beta) * (student - s * slope.centre)
+    gap_x, gap_y = slope.top_x - x, slope.top_y - y
+    s = slope.a * exp(-gap_x)
+    if formula.pairing == REVERSE_KL:
+        return weighted(s, gap_y - gap_x - slope.centre)
+    return s - slope.b * exp(-gap_y)
+
+
+@inline
+def save_slope(call: Record, row: int, slope: PairSlope) -> None:
+    out, at = pointer(call.slopes, type(slope.a)), 6 * row
+    out[at], out[at + 1], out[at + 2], out[at + 3], out[at + 4], out[at + 5] = slope
+
+
+@inline
+def saved_slope(call: Record, row: int, real: Any) -> PairSlope:
+    x, at = pointer(call.slopes, real), 6 * row
+    return PairSlope(x[at], x[at + 1], x[at + 2], x[at + 3], x[at + 4], x[at + 5])
+
+
+@inline
+def no_slope(real: Any) -> PairSlope:
+    return PairSlope(real(0), real(0), real(0), real(0), real(0), real(0))
