@@ -6,8 +6,9 @@
 // A thread adds this many terms in its own type before it moves their sum to float64.
 constexpr int TERMS_PER_SUM = 8;
 
-DEVICE bool is_outside_domain(Real x, Real y) {
-  return (UNIT_INPUT && (x < 0 || x > 1)) || (UNIT_TARGET && (y < 0 || y > 1));
+DEVICE bool is_outside_domain(Real x, Real y, Real first) {
+  return (UNIT_INPUT && (x < 0 || x > 1)) || (UNIT_TARGET && (y < 0 || y > 1)) ||
+         (POSITIVE_PARAMETER && first < 0);
 }
 
 // A byte for each of WIDTH positions, which is not 0 where the mask keeps.
@@ -27,13 +28,15 @@ struct PointwiseLoop {
   int counted = 0;  // positions that are kept, and not for bad data in their mask or weight
 
   DEVICE Point evaluate(Real x, Real y, Real first) {
-    if (!is_outside_domain(x, y)) return formula_of(call, first).at(x, y);
+    if (!is_outside_domain(x, y, first)) return formula_of(call, first).at(x, y);
     sums.invalid++;
     return {not_a_number(), not_a_number()};
   }
 
   // Returns the sum of the losses at `position` and the WIDTH - 1 after it.
   DEVICE Real vector(i64 position, Real gain) {
+    if (GRADIENT && call.upstream.axes > 1)
+      gain = scale * real_or(call.upstream, position, Real(1));
     Real x[WIDTH] = {}, y[WIDTH] = {}, losses[WIDTH] = {}, slopes[WIDTH] = {}, sum = 0;
     u64 kept = mask_bytes(call.mask, position);
     if (kept && call.target.address) {
@@ -47,7 +50,8 @@ struct PointwiseLoop {
         if (!u8(kept >> 8 * i)) continue;
         const Point point = evaluate(x[i], y[i], parameter_of(call, 0));
         counted++;
-        sum += losses[i] = point.loss, slopes[i] = point.slope * gain;
+        sum += losses[i] = SECOND_GRADIENT ? point.second_slope * gain : point.loss;
+        slopes[i] = point.slope * gain;
       }
     }
     if (GRADIENT) store_vector(locate(call.gradient, position), slopes);
@@ -82,18 +86,25 @@ struct PointwiseLoop {
     Real loss = selection.state == BAD_DATA ? not_a_number() : 0, slope = loss;
     if (selection.state == BAD_DATA) sums.count++, sums.invalid++;
     if (selection.state == KEPT) {
-      const Real x = load(locate(call.input, position));
-      const Real y = as_real(call.target, selection.target);
-      const Point point = evaluate(x, y, real_or(call.parameter, position, parameter_of(call, 0)));
       Real weight = sequence_scale(call, position);
       if (call.sample_weight.address) {
         weight *= as_real(call.sample_weight, selection.weight);
         sums.weight += as_real<double>(call.sample_weight, selection.weight);
       }
       counted++;
-      loss = weight * point.loss;
-      if (GRADIENT)
-        slope = point.slope * (weight * scale * real_or(call.upstream, position, Real(1)));
+      const Real uncounted = HAS_WEIGHT ? real_or(call.weight, position, Real(1)) : 1;
+      if (uncounted > 0) {
+        const Real x = load(locate(call.input, position));
+        const Real y = as_real(call.target, selection.target);
+        const Point point =
+            evaluate(x, y, real_or(call.parameter, position, parameter_of(call, 0)));
+        weight *= uncounted;
+        const Real gain = GRADIENT ? weight * scale * real_or(call.upstream, position, Real(1)) : 0;
+        loss = SECOND_GRADIENT ? point.second_slope * gain : weight * point.loss;
+        slope = point.slope * gain;
+      } else if (uncounted != 0) {
+        sums.invalid++, loss = slope = not_a_number();
+      }
     }
     if (GRADIENT) store(locate(call.gradient, position), slope);
     if (call.values) static_cast<Real*>(call.values)[position] = loss;

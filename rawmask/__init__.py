@@ -1,14 +1,19 @@
 """Masked losses with fused forward and backward kernels, on a minimal reverse-mode tape."""
 
 from rawmask._arrays.errors import BackendError, DataError, ShapeError
+from rawmask._autodiff.operations import absolute as abs
 from rawmask._autodiff.operations import (
     concatenate,
     exp,
     leaky_relu,
     log,
+    log_softmax,
     relu,
     sigmoid,
+    softmax,
+    sqrt,
     stack,
+    stop_gradient,
     tanh,
     where,
 )
@@ -18,6 +23,7 @@ from rawmask._autodiff.transforms import check_grad, value_and_grad
 from rawmask._autodiff.variable import Variable
 from rawmask._losses.classes import (
     TokenStats,
+    cosine_loss,
     cross_entropy,
     distillation_loss,
     focal_loss,
@@ -26,6 +32,7 @@ from rawmask._losses.classes import (
     soft_cross_entropy,
     token_stats,
 )
+from rawmask._losses.dice import dice_loss, sigmoid_dice_loss
 from rawmask._losses.linear import (
     linear_cross_entropy,
     linear_distillation_loss,
@@ -35,12 +42,14 @@ from rawmask._losses.masks import denominator, eos_mask, length_mask, next_token
 from rawmask._losses.pointwise import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
+    gaussian_nll_loss,
     huber_loss,
     l1_loss,
     masked_mean,
     mse_loss,
     pointwise_loss,
     sigmoid_focal_loss,
+    smooth_l1_loss,
 )
 from rawmask._losses.result import Loss, merge
 
@@ -52,16 +61,20 @@ __all__ = [
     "Tape",
     "TokenStats",
     "Variable",
+    "abs",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "check_grad",
     "concatenate",
+    "cosine_loss",
     "cross_entropy",
     "denominator",
+    "dice_loss",
     "distillation_loss",
     "eos_mask",
     "exp",
     "focal_loss",
+    "gaussian_nll_loss",
     "huber_loss",
     "kl_divergence",
     "l1_loss",
@@ -71,6 +84,7 @@ __all__ = [
     "linear_distillation_loss",
     "linear_token_stats",
     "log",
+    "log_softmax",
     "masked_mean",
     "merge",
     "mse_loss",
@@ -80,9 +94,14 @@ __all__ = [
     "primitive",
     "relu",
     "sigmoid",
+    "sigmoid_dice_loss",
     "sigmoid_focal_loss",
+    "smooth_l1_loss",
     "soft_cross_entropy",
+    "softmax",
+    "sqrt",
     "stack",
+    "stop_gradient",
     "tanh",
     "token_stats",
     "value_and_grad",

@@ -81,6 +81,14 @@ def distillation_loss(x, y, temperature=1.0, beta=0.0, teacher_logit_scale=1, te
     return loss, *(share / temperature * term for term in terms)
 
 
+def cosine_loss(x, y, eps=1e-8):
+    length, other = (np.linalg.norm(row, axis=1, keepdims=True) for row in (x, y))
+    both = np.maximum(length, eps) * np.maximum(other, eps)
+    direction = np.where(length > 0, x / length, 0) / np.maximum(length, eps)
+    agreeing, opposed = (f(x * y, 0).sum(1, keepdims=True) / both for f in (np.maximum, np.minimum))
+    return 1 - (agreeing + opposed)[:, 0], -y / both, agreeing * direction, opposed * direction
+
+
 def transformed(x, scale, cap):
     """The logits, and their derivatives."""
     if cap is None:
@@ -143,10 +151,8 @@ def compute(name, input, target=None, *, upstream=1.0, **options):
         class_weight = np.asarray(options.pop("class_weight", np.ones(x.shape[-1])))
         options["class_weight"] = class_weight.astype(np.float64)
         divisors = weights * options["class_weight"][y]
-    if "pos_weight" in options:
-        options["pos_weight"] = np.broadcast_to(options["pos_weight"], positions)[kept].astype(
-            np.float64
-        )
+    for key in options.keys() & {"pos_weight", "var"}:
+        options[key] = np.broadcast_to(options[key], positions)[kept].astype(np.float64)
     if axis is None:
         losses, *terms = TEXTBOOK[name](x[kept], y, **options)
     else:

@@ -9,7 +9,7 @@ import pytest
 BFLOAT16 = ml_dtypes.bfloat16
 DTYPES = (np.float32, BFLOAT16, np.float16, np.float64)
 LABELLED = ("cross_entropy", "focal_loss", "nll_loss")
-SOFT = ("soft_cross_entropy", "kl_divergence", "distillation_loss")  # a target of the input's shape
+SOFT = ("soft_cross_entropy", "kl_divergence", "distillation_loss", "cosine_loss")  # no labels
 
 
 class Row(NamedTuple):
@@ -43,7 +43,7 @@ class Row(NamedTuple):
         target = rng.integers(0, classes, positions)
         if self.name == "nll_loss":
             x = -abs(x)
-        if self.name == "distillation_loss":
+        if self.name in ("distillation_loss", "cosine_loss"):
             target = placed(3 * rng.normal(size=(*positions, classes)))
         elif self.name in SOFT:
             target = placed(rng.dirichlet(np.full(classes, 0.5), positions))
@@ -54,6 +54,15 @@ def huber_loss(x, y, delta=1.0):
     near = abs(x - y) <= delta
     loss = np.where(near, (x - y) ** 2 / 2, delta * (abs(x - y) - delta / 2))
     return loss, np.where(near, x - y, delta * np.sign(x - y))
+
+
+def smooth_l1_loss(x, y, beta=1.0):
+    return tuple(term / beta for term in huber_loss(x, y, beta))
+
+
+def gaussian_nll_loss(x, y, var, full=False, eps=1e-6):
+    var = np.maximum(var, eps)
+    return (np.log(var) + (x - y) ** 2 / var + full * np.log(2 * np.pi)) / 2, (x - y) / var
 
 
 def binary_cross_entropy(x, y):
@@ -100,6 +109,9 @@ LOSSES = [
     Row("masked_mean", {}, lambda x, y: (x, np.ones_like(x))),
     Row("nll_loss", {}),
     DISTILLATION,
+    Row("smooth_l1_loss", {"beta": 0.7}, smooth_l1_loss),
+    Row("cosine_loss", {}),
+    Row("gaussian_nll_loss", {"var": 1.7, "full": True}, gaussian_nll_loss),
 ]
 TEXTBOOK = {row.name: row.textbook for row in LOSSES}
 CLASS_LOSSES = [row for row in LOSSES if row.has_classes]

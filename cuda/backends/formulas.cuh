@@ -13,7 +13,7 @@ DEVICE Real power(Real base, Real exponent) { return fast_exp(times(exponent, lo
 // Pointwise formulas
 
 struct Point {
-  Real loss, slope;
+  Real loss, slope, second_slope = -slope;  // by the input, and by the `second_input`
 };
 
 struct Identity {
@@ -40,6 +40,25 @@ struct Huber {
     const Real error = x - y;
     const Real slope = error > delta ? delta : error < -delta ? -delta : error;
     return {slope * (error - Real(0.5) * slope), slope};
+  }
+};
+
+struct SmoothL1 {
+  Real beta;
+  DEVICE Point at(Real x, Real y) const {
+    const Real error = x - y;
+    const Real slope = fabs(error) < beta ? error / beta : AbsoluteError{}.at(x, y).slope;
+    return {slope * (error - Real(0.5) * beta * slope), slope};
+  }
+};
+
+struct Gaussian {
+  Real var, full, eps;
+  DEVICE Point at(Real x, Real y) const {
+    const Real bounded = var < eps ? eps : var, precision = 1 / bounded,
+               slope = (x - y) * precision;
+    return {(log(bounded) + (x - y) * slope + full * Real(1.8378770664093453)) / 2, slope,
+            (precision - slope * slope) / 2};
   }
 };
 

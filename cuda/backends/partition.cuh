@@ -13,7 +13,7 @@ struct Partition {
     vectors = u32(end - begin - head) / WIDTH;
     tail = u32(end - begin - head) % WIDTH;
     const u32 offset = label - first_of(0);
-    label_vector = offset < u32(vectors * WIDTH) ? offset / WIDTH : -1;
+    label_vector = offset < u32(vectors * WIDTH) ? int(offset / WIDTH) : -1;
   }
   DEVICE int first_of(int vector) const { return begin + head + vector * WIDTH; }
   DEVICE bool has_vector(int v) const { return u32(v) < u32(vectors) && v != label_vector; }

@@ -16,6 +16,10 @@ enum Kind { UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 // What stands in place of the label of a position that is not kept.
 constexpr int MASKED = -1, BAD = -2;
 
+// The fields of a table.
+enum ByIndex { TOTAL, WEIGHT, COUNT, INDEX_FIELDS };
+enum Overlaps { TP, FP, FN, CROSS_ENTROPY, KEPT_WEIGHT, OVERLAPS };
+
 struct Operand {
   char* address;
   i64 kind, itemsize;
@@ -43,6 +47,7 @@ struct Call {
   int* labels;
   double* sequence_scales;
   void* slopes;
+  void* table;
   u64* ticket;
   Partial* partials;
   void* piece_results;
@@ -50,14 +55,14 @@ struct Call {
   i64 positions, sequence_length;
   double fixed_denominator, empty, grad_scale;
 
-  i64 classes, has_labels, averages, keeps_all;
+  i64 classes, indices, index_run, has_labels, averages, keeps_all;
   i64 sentinel_count;
   u64 sentinels[9];
   i64 ignores_nan;
   double parameters[MAX_PARAMETERS], transform[4];
   float parameters32[MAX_PARAMETERS], transform32[4];
 
-  i64 is_backward, chunk;
+  i64 is_backward, is_counted, pieces, chunk;
   i64 counting_chunk, tile_width, is_cleared;
-  i64 counting_pieces, counts_in_vectors, pieces, group, cache_bytes, vectorised;
+  i64 counting_pieces, counts_in_vectors, group, cache_bytes, vectorised;
 };

@@ -1,5 +1,7 @@
 """The exceptions that rawmask adds to Python's own."""
 
+import inspect
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +37,14 @@ class BackendError(RuntimeError):
     """A backend is missing, has no GPU, or cannot reach the arrays."""
 
     __module__ = "rawmask"
+
+
+def warn(message: str) -> None:
+    """From the line of the caller's code."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("rawmask", "torch"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def integer(name: str, value: Any) -> int:

@@ -13,7 +13,7 @@ from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import DType, arithmetic_dtype
 from rawmask._arrays.placement import as_arrays, is_scalar, namespace
 from rawmask._autodiff.recording import operation, widened
-from rawmask._autodiff.variable import value_of
+from rawmask._autodiff.variable import Variable, value_of
 
 arithmetic = operation(widen=True)
 rearrangement = operation(widen=False)
@@ -169,6 +169,63 @@ def exp(x: Array) -> Any:
 def log(x: Array) -> Any:
     """The natural logarithm."""
     return namespace(x).log(x), lambda grad: grad / x
+
+
+@arithmetic
+def sqrt(x: Array) -> Any:
+    """The square root."""
+    value = namespace(x).sqrt(x)
+    return value, lambda grad: grad / (2 * value)
+
+
+@arithmetic
+def absolute(x: Array) -> Any:
+    """The absolute value. The gradient at 0 is 0."""
+    where = namespace(x).where
+    return abs(x), lambda grad: grad * where(x > 0, 1, where(x < 0, -1, x))
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same value as a constant: a variable off the tape, or for a plain array that array."""
+    return Variable(x.value) if isinstance(x, Variable) else x
+
+
+@arithmetic
+def largest(x: Array, *, axis: Any, keepdims: bool) -> Any:
+    top = x.max(axis=axis, keepdims=True)
+
+    def pullback(grad: Array) -> Array:
+        is_top = (x == top) | (x != x)
+        share = grad.reshape(top.shape) / is_top.sum(axis=axis, keepdims=True).astype(grad.dtype)
+        return namespace(x).where(is_top, share, 0)
+
+    return top if keepdims else top.squeeze(axis), pullback
+
+
+@arithmetic
+def _softmax(x: Array, *, axis: int, in_logs: bool) -> Any:
+    xp, x = namespace(x), x * 1.0
+    shifted = x - x.max(axis=axis, keepdims=True)
+    terms = xp.exp(shifted)
+    total = terms.sum(axis=axis, keepdims=True)
+    p = terms / total
+
+    def pullback(grad: Array) -> Array:
+        share = grad if in_logs else grad * p
+        is_reached = (grad != 0).any(axis=axis, keepdims=True)  # a masked row may hold NaN
+        return xp.where(is_reached, share - p * share.sum(axis=axis, keepdims=True), 0)
+
+    return shifted - xp.log(total) if in_logs else p, pullback
+
+
+def softmax(x: Any, axis: int = -1) -> Any:
+    """`exp(x)`, over its sum along `axis`."""
+    return _softmax(x, axis=axis, in_logs=False)
+
+
+def log_softmax(x: Any, axis: int = -1) -> Any:
+    """The logarithm of `softmax`, without its underflow."""
+    return _softmax(x, axis=axis, in_logs=True)
 
 
 @arithmetic

@@ -44,7 +44,7 @@ def operation(*, widen: bool) -> Callable[[Callable[..., Any]], Callable[..., An
             def backward(gradient: Array) -> list[Array | None]:
                 gradient = widened(gradient) if widen else gradient
                 return [
-                    None if shape is None else _sum_to_shape(pullback(gradient), shape)
+                    None if shape is None else sum_to_shape(pullback(gradient), shape)
                     for pullback, shape in zip(pullbacks, shapes, strict=True)
                 ]
 
@@ -114,7 +114,7 @@ def _narrowed(value: Array, arrays: Sequence[Array]) -> Array:
     return value.astype(common) if is_half(common) else value
 
 
-def _sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
+def sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
     """Undo broadcasting: a value that was used many times gets the sum of the gradients."""
     if gradient.shape == shape:
         return gradient

@@ -1,4 +1,4 @@
-"""`Variable`: an array and its place on a tape. The derivatives are in `_operations`."""
+"""`Variable`: an array and its place on a tape. The derivatives are in `operations.py`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from rawmask._arrays.device import Array, on_device
 from rawmask._arrays.dtypes import DType
@@ -105,6 +106,9 @@ class Variable:
     def __neg__(self) -> Variable:
         return _operations().negative(self)
 
+    def __abs__(self) -> Variable:
+        return _operations().absolute(self)
+
     def __getitem__(self, index: Any) -> Variable:
         return _operations().take(self, index=index)
 
@@ -121,6 +125,12 @@ class Variable:
     def transpose(self, *axes: Any) -> Variable:
         return _operations().transpose(self, axes=_one_or_many(axes) if axes else None)
 
+    def swapaxes(self, axis1: int, axis2: int) -> Variable:
+        axes = list(range(self.ndim))
+        first, second = (normalize_axis_index(x, self.ndim) for x in (axis1, axis2))
+        axes[first], axes[second] = second, first
+        return self.transpose(axes)
+
     def reshape(self, *shape: Any) -> Variable:
         return _operations().reshape(self, shape=_one_or_many(shape))
 
@@ -129,6 +139,10 @@ class Variable:
 
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
         return _operations().total(self, axis=axis, keepdims=keepdims, average=True)
+
+    def max(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+        """Equal maxima share the gradient evenly."""
+        return _operations().largest(self, axis=axis, keepdims=keepdims)
 
     def astype(self, dtype: Any) -> Variable:
         return _operations().astype(self, dtype=np.dtype(dtype))

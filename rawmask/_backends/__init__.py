@@ -109,6 +109,13 @@ def allocate_values(call: Call, empty: Callable[..., Array]) -> None:
         call.attach("values", empty(planes + call.positions, call.problem.real))
 
 
+def table_of(call: Call, zeros: Callable[..., Array]) -> Array:
+    """Unlike the other outputs, a caller must bring this one as an array, not only as an address."""
+    if "table" not in call.arrays:
+        call.attach("table", zeros((call.samples, *call.problem.table), FLOAT64))
+    return call.arrays["table"]
+
+
 def new_gradient(call: Call, allocate: Callable[..., Array]) -> Any:
     problem = call.problem
     if not problem.channels_last:

@@ -187,6 +187,18 @@ def distillation_loss(
     return _run("distillation_loss", input, value_of(teacher), None, class_mask, given, options)
 
 
+@takes_options
+def cosine_loss(
+    input: Any, target: Any, *, axis: int = -1, eps: float = 1e-8, **options: Unpack[Options]
+) -> Loss:
+    """1 minus the cosine between the rows along `axis`, whose lengths count as at least `eps`.
+
+    >>> float(cosine_loss([[2.0, 0.0], [0.0, 3.0]], [[1.0, 0.0], [1.0, 0.0]]))
+    0.5
+    """
+    return _run("cosine_loss", input, target, None, None, {"axis": axis, "eps": eps}, options)
+
+
 class TokenStats(NamedTuple):
     """Each field has the positions' shape, and is 0 or False where they are masked."""
 

@@ -10,7 +10,7 @@ from rawmask._arrays.device import Array, on_device
 from rawmask._arrays.dtypes import FLOAT64
 from rawmask._arrays.errors import DataError, ShapeError, integer
 from rawmask._arrays.placement import beside, float_dtype, namespace
-from rawmask._losses.evaluate import REFUSALS, gather, make_call, named
+from rawmask._losses.calls import REFUSALS, gather, make_call, named, warn_of_traps
 from rawmask._losses.layer import FACTORS, TEACHERS, Multiply
 from rawmask._losses.masks import absent_input
 from rawmask._losses.projection import Projection
@@ -45,6 +45,8 @@ class LinearCall:
         except REFUSALS as error:
             raise named(name, error) from None
 
+        by_sequence = self.settings.reduction == "sequence_mean"
+        warn_of_traps(name, self.counted, arrays.get("sample_weight") if by_sequence else None)
         with beside(arrays["target"]):
             backend.count(self.counted, name)
             labels = arrays["labels"]

@@ -10,7 +10,7 @@ from rawmask._arrays.dtypes import FLOAT64, INTEGERS, native
 from rawmask._arrays.placement import as_arrays, beside, namespace
 from rawmask._autodiff.variable import value_of
 from rawmask._losses import sequences
-from rawmask._losses.evaluate import REFUSALS, gather, make_call, named
+from rawmask._losses.calls import REFUSALS, gather, make_call, named
 from rawmask._problem.catalogue import CATALOGUE, Task
 from rawmask._problem.options import (
     VALUE_OPTIONS,

@@ -57,6 +57,48 @@ def huber_loss(
 
 
 @takes_options
+def smooth_l1_loss(
+    input: Any,
+    target: Any,
+    *,
+    beta: float = 1.0,
+    ignore_value: IgnoreValue = None,
+    **options: Unpack[Options],
+) -> Loss:
+    """`huber_loss` with `delta=beta`, over `beta`. For `beta=0` it is `l1_loss`.
+
+    >>> float(smooth_l1_loss([1.0, 3.0], [0.0, 0.0], beta=2, reduction="sum"))
+    2.25
+    """
+    task = task_for(CATALOGUE["smooth_l1_loss"], {"ignore_value": ignore_value, "beta": beta})
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+@takes_options
+def gaussian_nll_loss(
+    input: Any,
+    target: Any,
+    var: Any,
+    *,
+    full: bool = False,
+    eps: float = 1e-6,
+    ignore_value: IgnoreValue = None,
+    **options: Unpack[Options],
+) -> Loss:
+    """`(log v + (input - target)**2 / v) / 2`, with `v = max(var, eps)`; `full` adds `log(2 pi) / 2`.
+
+    `var` is a number, or is shaped as a mask is. It may be watched.
+
+    >>> float(gaussian_nll_loss([2.0, 0.0], [0.0, 9.0], [1.0, -1.0], ignore_value=9))
+    2.0
+    """
+    operands, given = {"input": input, "target": target}, {"full": full, "eps": eps}
+    (given if isinstance(var, numbers.Number) else operands)["var"] = var
+    task = task_for(CATALOGUE["gaussian_nll_loss"], given | {"ignore_value": ignore_value})
+    return evaluate(task, operands, options)
+
+
+@takes_options
 def binary_cross_entropy(
     input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
 ) -> Loss:
@@ -80,7 +122,7 @@ def binary_cross_entropy_with_logits(
 ) -> Loss:
     """`-pos_weight * y log sigmoid(x) - (1 - y) log sigmoid(-x)`.
 
-    `pos_weight` is a number, or one for each index of the last axis.
+    `pos_weight` is a number, one for each index of the last axis, or shaped as a mask is.
 
     >>> round(float(binary_cross_entropy_with_logits([0.0, 0.0], [1, 255], ignore_value=255)), 4)
     0.6931

@@ -15,7 +15,7 @@ from rawmask._arrays.dtypes import FLOAT32, FLOAT64
 from rawmask._arrays.placement import namespace
 from rawmask._backends import Backend
 from rawmask._backends.rounding import divide_up
-from rawmask._losses.evaluate import make_call
+from rawmask._losses.calls import make_call
 from rawmask._losses.layer import FACTORS, TEACHERS, Layer, Multiply
 from rawmask._problem.catalogue import Task
 from rawmask._problem.options import Settings

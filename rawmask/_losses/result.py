@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -9,14 +10,15 @@ import numpy as np
 
 from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
-from rawmask._arrays.errors import DataError
+from rawmask._arrays.errors import DataError, ShapeError
 from rawmask._arrays.placement import as_arrays, beside, namespace, to_host
-from rawmask._autodiff.tape import Node
+from rawmask._autodiff.operations import where
+from rawmask._autodiff.tape import Node, new_node
 from rawmask._autodiff.variable import Variable
+from rawmask._losses.overlaps import Dice
 from rawmask._problem.options import number
 from rawmask._problem.record import summary_field
 
-_PICKLE_FORMAT = 1
 _FIELDS = ("value", "total", "weight", "count", "invalid", "grad")
 
 
@@ -30,7 +32,7 @@ class _FromSummary:
         if loss is None:
             return self
         dtype = loss._real if self.name == "value" else None
-        view = vars(loss)[self.name] = summary_field(loss._summary, self.name, dtype)
+        view = vars(loss)[self.name] = summary_field(loss._summary, self.name.lstrip("_"), dtype)
         return view
 
 
@@ -43,6 +45,8 @@ class Loss(Variable):
     count: the number of kept positions.
     invalid: the number of positions with bad data; on the CPU they raise instead.
     grad: d value / d input, or None unless `grad=True`.
+
+    With `by_axis`, the first four have an entry for each index of that axis.
     """
 
     __module__ = "rawmask"
@@ -54,6 +58,8 @@ class Loss(Variable):
     invalid: Array = _FromSummary()
     grad: Array = None
     _node: Node | None = None
+    _divisor: Array = _FromSummary()  # of a mean
+    _dice: tuple[Dice, Variable] | None = None  # with the pooled overlaps, which `merge` adds up
     _reduction: str
     _summary: Array
     _real: DType
@@ -75,59 +81,107 @@ class Loss(Variable):
         return f"Loss({self._describe_value()}{count}, reduction={self._reduction!r})"
 
     def __getstate__(self) -> dict[str, Any]:
+        """Format 2 is format 1 with Dice's overlaps."""
         fields = {name: getattr(self, name) for name in _FIELDS}
-        return {"format": _PICKLE_FORMAT, "reduction": self._reduction, **fields}
+        if self._dice:
+            fields |= {"format": 2, "dice": tuple(self._dice[0]), "overlaps": self._dice[1].value}
+        return {"format": 1, "reduction": self._reduction, **fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != _PICKLE_FORMAT:
+        if state["format"] not in (1, 2):
             raise ValueError(f"This Loss has format {state['format']}: upgrade rawmask to open it.")
         vars(self).update({name: state[name] for name in _FIELDS}, _reduction=state["reduction"])
+        if state["format"] == 2:
+            self._dice = Dice(*state["dice"]), Variable(state["overlaps"])
 
     def __copy__(self) -> Self:
-        return type(self)(**{**vars(self), "_node": None})
+        dice = self._dice and (self._dice[0], Variable(self._dice[1].value))
+        return type(self)(**{**vars(self), "_node": None, "_dice": dice})
 
 
-def mean_value(total: Array, divisor: Array, empty: float) -> Array:
+def mean_value(total: Any, divisor: Array, empty: float, where: Any = where) -> Any:
     """`total / divisor`; for a divisor of 0, `empty`, unless that would hide a NaN or inf."""
-    xp = namespace(total)
-    is_empty = divisor == 0
-    return xp.where(is_empty & xp.isfinite(total), empty, total / xp.where(is_empty, 1, divisor))
+    is_empty = (divisor == 0) & (total < math.inf) & (total > -math.inf)
+    return where(is_empty, empty, total / where(divisor == 0, 1, divisor))
+
+
+def _result(value: Variable, dtype: DType, **fields: Any) -> Loss:
+    value = value.astype(dtype)
+    return Loss(value=value.value, _node=value._node, **fields)
+
+
+def dice_result(
+    dice: Dice, overlaps: Variable, reduction: str, empty: float, dtype: DType, **counts: Array
+) -> Loss:
+    """For "mean", `total` is the value times the kept weight, so that their ratio is the value."""
+    losses, kept = dice.losses(overlaps, where)
+    xp, is_pooled = namespace(overlaps.value), reduction == "mean"
+    samples = xp.asarray((kept != 0).sum(dtype=FLOAT64))
+    total, weight = losses.sum(), kept.sum().value if is_pooled else samples
+    return _result(
+        mean_value(total, samples, empty),
+        dtype,
+        total=xp.asarray(total.value * weight) if is_pooled else total.value,
+        weight=weight,
+        _reduction=reduction,
+        _divisor=samples,
+        _dice=(dice, overlaps) if is_pooled else None,
+        **counts,
+    )
 
 
 def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss:
     """Combine the results of several batches into that of one call on all of them.
 
-    The value is `sum(total) / sum(weight)`, or `sum(total)` for `reduction="sum"`. A
-    `denominator` that the batches were given plays no part, and the result has no gradient.
+    The value is `sum(total) / sum(weight)`, or `sum(total)` for `reduction="sum"`; Dice pools its
+    classes' sums. A `denominator` that the batches were given plays no part. If they are watched,
+    so is the result.
     """
     if isinstance(losses, Loss):
         raise TypeError("merge: got one Loss; expected an iterable of them. Pass [loss].")
     empty = number("empty", empty)
-    sums: dict[str, Array] = {}
-    reduction, dtype = None, FLOAT32
+    sums: dict[str, Any] = {}
+    first, dtype = None, FLOAT32
     for loss in losses:
-        _check_mergeable(loss, reduction)
-        if sums:
-            as_arrays({"the first loss": sums["total"], "a later loss": loss.total})
-        reduction = loss._reduction
-        dtype = FLOAT64 if loss.dtype == FLOAT64 else dtype
+        _check_mergeable(loss, first)
+        first, dtype = loss if first is None else first, FLOAT64 if loss.dtype == FLOAT64 else dtype
         with beside(loss.total), np.errstate(invalid="ignore"):
-            for name in ("total", "weight", "count", "invalid"):
+            for name in ("weight", "count", "invalid"):
                 sums[name] = namespace(loss.total).asarray(sums.get(name, 0) + getattr(loss, name))
-    if not sums:
+            sums["total"] = sums.get("total", 0) + (loss._dice[1] if loss._dice else _total(loss))
+    if first is None:
         raise ValueError("merge: there are no losses to merge.")
-    total = sums["total"]
-    with beside(total), np.errstate(over="ignore"):
-        value = total if reduction == "sum" else mean_value(total, sums["weight"], empty)
-        return Loss(value=value.astype(dtype), _reduction=reduction, **sums)
+    total, weight, reduction = sums.pop("total"), sums.pop("weight"), first._reduction
+    with beside(weight), np.errstate(all="ignore"):
+        if first._dice:
+            return dice_result(first._dice[0], total, reduction, empty, dtype, **sums)
+        value = total if reduction == "sum" else mean_value(total, weight, empty)
+        sums |= {"total": total.value, "weight": weight, "_divisor": weight}
+        return _result(value, dtype, _reduction=reduction, **sums)
 
 
-def _check_mergeable(loss: object, reduction: str | None) -> None:
+def _total(loss: Loss) -> Variable:
+    """On the tape if the value is, which is the total over a divisor that is no variable."""
+    divisor = loss._divisor if loss._node and loss._reduction != "sum" else 1
+    return Variable(loss.total, new_node([loss], FLOAT64, lambda upstream: [upstream * divisor]))
+
+
+def _check_mergeable(loss: object, first: Loss | None) -> None:
     if not isinstance(loss, Loss):
         raise TypeError(
             f"merge: got a {type(loss).__name__}; expected Loss results, which carry their weights."
         )
     if loss._reduction == "none":
         raise ValueError("merge: reduction='none' cannot be merged. Concatenate the values.")
-    if reduction not in (None, loss._reduction):
-        raise ValueError(f"merge: the losses mix reductions {reduction!r} and {loss._reduction!r}.")
+    if first is None:
+        return
+    as_arrays({"the first loss": first.total, "a later loss": loss.total})
+    if first._reduction != loss._reduction:
+        raise ValueError(
+            f"merge: the losses mix reductions {first._reduction!r} and {loss._reduction!r}."
+        )
+    if first.shape != loss.shape:
+        raise ShapeError(f"merge: the losses have shapes {first.shape} and {loss.shape}.")
+    kinds = [x._dice and (x._dice[0], x._dice[1].shape) for x in (first, loss)]
+    if kinds[0] != kinds[1]:
+        raise ValueError("merge: Dice merges only with Dice of the same options and classes.")

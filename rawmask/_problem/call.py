@@ -27,11 +27,25 @@ from rawmask._problem.layout import (
     without,
 )
 from rawmask._problem.options import MEANS, Settings
-from rawmask._problem.record import CALL, PARAMETER_ARRAYS, WORD_OF, Words, with_numbers, words_of
+from rawmask._problem.record import (
+    CALL,
+    INDEX_FIELDS,
+    OVERLAPS,
+    PARAMETER_ARRAYS,
+    WORD_OF,
+    Words,
+    with_numbers,
+    words_of,
+)
 
 # Up to this many classes, a backward pass computes a row's statistics again. That moves fewer
 # bytes than saving them.
 SHORT_ROW = 96
+
+WEIGHT_CANCELS = (
+    "sample_weight is constant along each sequence, so reduction='sequence_mean' cancels it. To "
+    "weigh sequences, multiply the values of reduction='none' and pass those to masked_mean."
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -47,6 +61,10 @@ class Problem:
     has_sentinels: bool
     keeps_all: bool  # so a mean's divisor is the number of positions
     channels_last: bool  # a new gradient keeps the input's contiguous rows
+    table: Shape  # its fields and indices, or () if the result is no table
+    by_axis: int | None
+    per_sample: bool  # the table has a part for each index of the first axis
+    warning: str | None
     layouts: dict[str, Layout]
     record: Words  # a CALL without addresses and sizes
 
@@ -58,15 +76,24 @@ class Call:
     allocates one and attaches it.
     """
 
-    __slots__ = ("arrays", "has_denominator", "positions", "problem", "record", "size")
+    __slots__ = (
+        "arrays",
+        "has_denominator",
+        "is_counted",
+        "positions",
+        "problem",
+        "record",
+        "size",
+    )
 
     def __init__(self, described: "Described", settings: Settings, arrays: dict[str, Any]) -> None:
         """`arrays` go by their names in the record, to which the caller writes their addresses."""
         self.problem, self.positions, self.size, length = described
-        _, _, denominator, empty, _, grad_scale = settings
+        _, _, denominator, empty, _, grad_scale, _ = settings
         self.record = with_numbers(
             self.problem.record, self.size, length, denominator, empty, grad_scale
         )
+        self.is_counted = False  # an earlier `count` has left its results in the arrays
         self.arrays, self.has_denominator = arrays, denominator >= 0 or "denominator" in arrays
 
     def attach(self, name: str, array: Array) -> None:
@@ -75,6 +102,10 @@ class Call:
     @property
     def sequences(self) -> int:
         return self.positions[0] if self.problem.reduction == "sequence_mean" else 0
+
+    @property
+    def samples(self) -> int:
+        return self.positions[0] if self.problem.per_sample else 1
 
 
 # The problem, the positions' shape, their number, and a sequence's length.
@@ -101,8 +132,36 @@ def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType
             layout = layout._replace(step=0)
         layouts.append((name, layout))
     classes, inner = (0, 1) if axis is None else (input[axis], math.prod(input[axis + 1 :]))
-    problem = _problem(task, reduction, axis, classes, inner, *layouts)
+    indices = run = 0
+    if task.by_axis is not None:
+        name = "axis" if task.formula.has_overlaps else "by_axis"
+        by_axis = shapes.position_axis(name, task.by_axis, positions, reduction)
+        task = task._replace(by_axis=by_axis)
+        indices, run = positions[by_axis], math.prod(positions[by_axis + 1 :]) or 1
+    elif task.formula.has_overlaps:
+        indices = shapes.dice_classes(classes)
+    warning = _trap(task.formula, classes, reduction, length, arrays)
+    problem = _problem(task, reduction, axis, classes, inner, indices, run, warning, *layouts)
     return problem, positions, size, length or 1
+
+
+def _trap(formula: Formula, classes: int, reduction: str, length: int, arrays: Any) -> str | None:
+    """What is valid, but can hardly be meant."""
+    if classes == 1 and (formula.takes_logits or formula.has_overlaps):
+        advice = "sigmoid_dice_loss" if formula.has_overlaps else "binary_cross_entropy_with_logits"
+        return (
+            "a softmax over one class is always 1, so there is nothing to learn. "
+            f"Check the class axis, or for one logit use {advice}."
+        )
+    for name, shape, strides, dtype in (
+        arrays if reduction == "sequence_mean" and length > 1 else ()
+    ):
+        varies = any(
+            size > 1 and stride for size, stride in zip(shape[1:], strides[1:], strict=True)
+        )
+        if name == "sample_weight" and dtype.kind != "b" and all(shape) and not varies:
+            return WEIGHT_CANCELS
+    return None
 
 
 def _checked(
@@ -131,9 +190,11 @@ def _checked(
         shapes.check_vector(name, shape, input[axis], "class")
         return 0
     elif name in PARAMETER_ARRAYS:
-        if shape not in ((), positions):
+        if name == "pos_weight" and len(shape) == 1 and len(positions) != 1:
             last = positions[-1] if positions else 1
             shapes.check_vector(name, shape, last, "index of the last axis")
+        elif shape:
+            shapes.check_per_position(name, shape, positions)
     elif name == "denominator":
         if math.prod(shape) != 1:
             raise ShapeError(f"denominator has shape {shape}; expected one number.")
@@ -160,6 +221,9 @@ def _problem(
     axis: int | None,
     classes: int,
     inner: int,
+    indices: int,
+    index_run: int,
+    warning: str | None,
     *named_layouts: tuple[str, Layout],
 ) -> Problem:
     """`inner` is the number of positions after the class axis."""
@@ -167,6 +231,8 @@ def _problem(
     dtype = layouts["input"].dtype
     if "class_mask" in layouts:
         formula = variant(formula, masks_classes=True)
+    if "weight" in layouts and axis is None:
+        formula = variant(formula, has_weight=True)
     if formula.is_soft and ("weight" in layouts or task.parameters):
         formula = variant(formula, adjusts_target=True)
     channels_last = classes > 1 and inner > 1 and layouts["input"].has_contiguous_rows
@@ -175,11 +241,21 @@ def _problem(
         formula.has_labels or task.sentinels or "mask" in layouts or "sample_weight" in layouts
     )
 
+    # The kernels only add a table up. Its means are taken afterwards.
+    fields = OVERLAPS if formula.has_overlaps else INDEX_FIELDS
+    table = (fields, indices) if formula.has_overlaps or task.by_axis is not None else ()
+    per_sample, reduction = (
+        bool(table) and reduction == "sequence_mean",
+        "sum" if table else reduction,
+    )
+    parameters = () if formula.has_overlaps else task.parameters
+
     call = np.zeros((), CALL)
+    call["indices"], call["index_run"] = indices, index_run
     call["classes"], call["has_labels"] = classes, formula.has_labels
     call["averages"], call["keeps_all"] = reduction in MEANS, keeps_all and reduction == "mean"
     with np.errstate(over="ignore"):
-        for name, values in (("parameters", task.parameters), ("transform", task.transform)):
+        for name, values in (("parameters", parameters), ("transform", task.transform)):
             call[name][: len(values)] = call[f"{name}32"][: len(values)] = values
     if task.sentinels:
         patterns = sentinel_bits(task.sentinels, layouts["target"].dtype)
@@ -201,6 +277,10 @@ def _problem(
         has_sentinels=bool(task.sentinels),
         keeps_all=keeps_all,
         channels_last=channels_last,
+        table=table,
+        by_axis=task.by_axis,
+        per_sample=per_sample,
+        warning=warning,
         layouts=layouts,
         record=record,
     )

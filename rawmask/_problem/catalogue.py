@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from rawmask._arrays.errors import integer
-from rawmask._problem.options import ignored_indices, ignored_values, in_range
+from rawmask._problem.options import flag, ignored_indices, ignored_values, in_range
 
 # What is done to each logit as it is loaded: nothing, `inner * x`, or `outer * tanh(inner * x)`.
 UNCHANGED, SCALED, CAPPED = range(3)
@@ -17,7 +17,7 @@ COSINE, FORWARD_KL, REVERSE_KL, JENSEN_SHANNON = range(4)
 
 
 class Parameter(NamedTuple):
-    """A number from 0 to `high`."""
+    """A number from 0 to `high`, or a flag if its default is a bool."""
 
     name: str
     default: float
@@ -29,6 +29,8 @@ class Parameter(NamedTuple):
     def checked(self, value: Any) -> float:
         if value is None and self.allows_none:
             return -1.0
+        if isinstance(self.default, bool):
+            return float(flag(self.name, value))
         value = in_range(self.name, value, self.high)
         if value == 0 and not self.allows_zero:
             raise ValueError(f"{self.name} is 0; expected a positive number.")
@@ -46,6 +48,8 @@ class Formula:
     has_target: bool = True
     unit_input: bool = False  # an input outside [0, 1] is bad data
     unit_target: bool = False
+    positive_parameter: bool = False  # a negative value of the first parameter is bad data
+    second_input: str | None = None  # the other argument that has a gradient
     weighs_classes: bool = False  # the kernel sums `weight[j]` and `weight[j] * log p[j]`
     subtracts_entropy: bool = False  # and then also `weight[j] * log weight[j]`
     has_perplexity: bool = False  # while its parameters are 0
@@ -54,11 +58,15 @@ class Formula:
     has_entropy: bool = False  # its values are a row's STATS, not one loss
     picks_label: bool = False  # the input holds log-probabilities, of which it reads one
     pairing: int = COSINE
+    has_overlaps: bool = False  # the kernel gives OVERLAPS for each class, not a loss
     # These follow from a call's arguments.
     transform: int = UNCHANGED
     teacher_transform: int = UNCHANGED
     masks_classes: bool = False
     adjusts_target: bool = False  # a soft target is smoothed, and multiplied by `weight`
+    has_weight: bool = False  # a pointwise loss is multiplied by `weight`
+    by_index: bool = False  # a CPU loop also adds up each index of `by_axis`
+    second_gradient: bool = False  # a backward pass writes that of `second_input` to `values`
     function: Callable[..., Any] | None = None  # a user's, in place of the two files
 
     @functools.cached_property
@@ -70,22 +78,34 @@ class Formula:
         return self.kind == "soft targets"
 
     @functools.cached_property
+    def has_domain(self) -> bool:
+        return self.unit_target or self.positive_parameter
+
+    @functools.cached_property
     def saved_fields(self) -> int:
         """The reals that a backward pass needs of each long row."""
         if self.kind == "pairs":
             return 6 * self.takes_logits
-        return 0 if self.picks_label else 4
+        return 0 if self.picks_label or self.has_overlaps else 4
 
 
 # The traits that the kernels are compiled for.
 TRAITS = (
     "has_target", "has_labels", "is_soft", "unit_input", "unit_target", "weighs_classes",
     "subtracts_entropy", "has_entropy", "picks_label", "pairing", "transform", "teacher_transform",
-    "masks_classes", "adjusts_target",
+    "masks_classes", "adjusts_target", "positive_parameter", "has_domain", "has_weight", "by_index",
+    "second_gradient",
 )  # fmt: skip
 variant = functools.cache(replace)  # the same changes give the same object
 
 _GAMMA = Parameter("gamma", 2.0)
+_DICE = (
+    Parameter("include_background", True, high=1),
+    Parameter("smooth", 1e-5),
+    Parameter("alpha", 0.5),
+    Parameter("beta", 0.5),
+    Parameter("cross_entropy_weight", 0.0),
+)
 _CROSS_ENTROPY = Formula(
     "cross_entropy",
     "labels",
@@ -118,9 +138,35 @@ _ENTRIES = (
     ),
     _SOFT,
     replace(_SOFT, loss="kl_divergence", subtracts_entropy=True),
-    Formula("mse_loss", "pointwise", "squared_error"),
-    Formula("l1_loss", "pointwise", "absolute_error"),
-    Formula("huber_loss", "pointwise", "huber", (Parameter("delta", 1.0, allows_zero=False),)),
+    Formula("mse_loss", "pointwise", "squared_error", second_input="target"),
+    Formula("l1_loss", "pointwise", "absolute_error", second_input="target"),
+    Formula(
+        "huber_loss",
+        "pointwise",
+        "huber",
+        (Parameter("delta", 1.0, allows_zero=False),),
+        second_input="target",
+    ),
+    Formula(
+        "smooth_l1_loss", "pointwise", "smooth_l1", (Parameter("beta", 1.0),), second_input="target"
+    ),
+    Formula(
+        "gaussian_nll_loss",
+        "pointwise",
+        "gaussian",
+        (
+            Parameter("var", 1.0, allows_array=True),
+            Parameter("full", False, high=1),
+            Parameter("eps", 1e-6),
+        ),
+        positive_parameter=True,
+        second_input="var",
+    ),
+    Formula("cosine_loss", "pairs", "own_kernel", (Parameter("eps", 1e-8),), second_input="target"),
+    Formula("dice_loss", "labels", "own_kernel", _DICE, has_overlaps=True),
+    Formula(
+        "sigmoid_dice_loss", "pointwise", "own_kernel", _DICE, unit_target=True, has_overlaps=True
+    ),
     Formula(
         "binary_cross_entropy",
         "pointwise",
@@ -158,6 +204,7 @@ class Task(NamedTuple):
     axis: int | None = None  # None for a pointwise loss
     parameters: tuple[float, ...] = ()
     transform: tuple[float, ...] = ()  # its `inner` and `outer`, and then the teacher's
+    by_axis: int | None = None  # an axis of the positions, for each index of which there are sums
 
 
 def task_for(formula: Formula, given: Mapping[str, Any]) -> Task:
@@ -168,7 +215,8 @@ def task_for(formula: Formula, given: Mapping[str, Any]) -> Task:
         is_default = type(value) is float and value == parameter.default
         values += (value if is_default else parameter.checked(value),)
     if formula.kind == "pointwise":
-        return Task(formula, ignored_values(given.get("ignore_value")), None, values)
+        by_axis = integer("axis", given.get("axis", -1)) if formula.has_overlaps else None
+        return Task(formula, ignored_values(given.get("ignore_value")), None, values, (), by_axis)
     sentinels = ignored_indices(given.get("ignore_index", -100)) if formula.has_labels else ()
     if formula.smoothed and values[0]:
         formula = formula.smoothed

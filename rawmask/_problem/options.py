@@ -4,7 +4,7 @@ import difflib
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
@@ -38,6 +38,7 @@ class Options(ValueOptions, total=False):
     grad: bool
     grad_out: Any
     grad_scale: float
+    by_axis: int | None
 
 
 VALUE_OPTIONS = frozenset(ValueOptions.__annotations__)
@@ -53,21 +54,20 @@ class Settings(NamedTuple):
     empty: float
     grad: bool
     grad_scale: float
+    by_axis: int | None = None
 
 
 def check_options(
-    options: Mapping[str, Any], known: frozenset[str], arrays: dict[str, Any]
+    options: Mapping[str, Any], known: frozenset[str], arrays: dict[str, Any], own: Any = None
 ) -> Settings:
-    """The options that are arrays go to `arrays`."""
+    """The options that are arrays go to `arrays`. `own` is the loss's formula, for advice."""
     reduction, backend, denominator, empty, grad, grad_scale = "mean", None, -1.0, 0.0, False, 1.0
+    by_axis = None
     for name, value in options.items():
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-            listed = ", ".join(sorted(known))
-            advice = f"Did you mean {close[0]}?" if close else f"It takes {listed}."
-            raise TypeError(f"unknown option {name!r}. {advice}")
+            raise unknown_option(name, known, own)
         if name == "grad":
-            grad = _flag(value) or grad
+            grad = value is True or flag(name, value, " An array goes in grad_out.") or grad
         elif name == "reduction":
             reduction = _choice(name, value, REDUCTIONS)
         elif name == "empty":
@@ -76,6 +76,8 @@ def check_options(
             grad_scale = number(name, value)
         elif value is None:
             continue
+        elif name == "by_axis":
+            by_axis = integer(name, value)
         elif name == "backend":
             backend = _choice(name, value, BACKENDS)
         elif name == "denominator" and isinstance(value, numbers.Number | np.generic):
@@ -85,17 +87,27 @@ def check_options(
 
     if reduction not in MEANS and options.get("denominator") is not None:
         raise ValueError(f"denominator goes with a mean, but reduction is {reduction!r}.")
+    if by_axis is not None and reduction not in ("mean", "sum"):
+        raise ValueError(f"by_axis goes with 'mean' or 'sum', but reduction is {reduction!r}.")
     if grad_scale != 1.0 and not grad:
         raise ValueError("grad_scale is given but no gradient is asked for. Pass grad=True.")
-    return Settings(reduction, backend, denominator, empty, grad, grad_scale)
+    return Settings(reduction, backend, denominator, empty, grad, grad_scale, by_axis)
 
 
-def _flag(grad: Any) -> bool:
-    if type(grad) is not bool and type(grad) is not np.bool_:
-        raise TypeError(
-            f"grad is {type(grad).__name__}; expected True or False. An array goes in grad_out."
-        )
-    return bool(grad)
+def unknown_option(name: str, known: Collection[str], formula: Any = None) -> TypeError:
+    own = [x.name for x in formula.parameters] if formula else []
+    if formula and formula.has_labels and not formula.has_overlaps:
+        own += ["class_weight", "ignore_index"]
+    close = difflib.get_close_matches(name, [*known, *own], n=1, cutoff=0.5)
+    if name in ALL_OPTIONS or not close:
+        return TypeError(f"unknown option {name!r}. It takes {', '.join(sorted(known))}.")
+    return TypeError(f"unknown option {name!r}. Did you mean {close[0]}?")
+
+
+def flag(name: str, value: Any, advice: str = "") -> bool:
+    if type(value) is not bool and type(value) is not np.bool_:
+        raise TypeError(f"{name} is {type(value).__name__}; expected True or False.{advice}")
+    return bool(value)
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:

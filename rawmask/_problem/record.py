@@ -71,9 +71,12 @@ CALL = _record(
     ("labels", "i8"),  # from the counting pass, an int32 for each row: its label, MASKED or BAD
     ("sequence_scales", "i8"),  # a float64 for each sequence: 1 / its weight
     ("slopes", "i8"),  # a few reals for each row, saved for the backward pass
+    # float64 (samples, fields, indices): the sums of `by_axis`, or Dice's OVERLAPS. In Dice's
+    # backward pass it holds their gradient, as reals.
+    ("table", "i8"),
     ("ticket", "i8"),  # a uint64 that counts the GPU blocks that have finished
     ("partials", "i8"),  # a PARTIAL for each block or chunk
-    ("piece_results", "i8"),  # what the pieces of a split row or sequence found
+    ("piece_results", "i8"),  # what the pieces of a split row, sequence or table found
     # What may change from call to call.
     ("positions", "i8"),
     ("sequence_length", "i8"),
@@ -82,6 +85,8 @@ CALL = _record(
     ("grad_scale", "f8"),
     # The problem.
     ("classes", "i8"),  # 0 for a pointwise loss
+    ("indices", "i8"),  # of the table
+    ("index_run", "i8"),  # adjacent positions that have the same index
     ("has_labels", "i8"),
     ("averages", "i8"),
     ("keeps_all", "i8"),  # a mean whose divisor is the number of positions
@@ -94,6 +99,8 @@ CALL = _record(
     ("transform32", "f4", (4,)),
     # How the backend divides the work, from here to the end.
     ("is_backward", "i8"),  # a backward pass: write the gradient, and nothing else
+    ("is_counted", "i8"),  # the table has its weights and counts already
+    ("pieces", "i8"),  # that a row, or a sample's share of the table, is split into
     ("chunk", "i8"),  # positions in one partial sum on the CPU; a piece of a row on a GPU
     ("counting_chunk", "i8"),  # positions that are counted together
     # On the CPU only.
@@ -102,7 +109,6 @@ CALL = _record(
     # On a GPU only.
     ("counting_pieces", "i8"),  # that a sequence is split into
     ("counts_in_vectors", "i8"),  # only a byte mask can drop a position, and it is aligned
-    ("pieces", "i8"),  # that a row is split into
     ("group", "i8"),  # threads that share a row
     ("cache_bytes", "i8"),  # shared memory for each group; in some kernels, for each thread
     ("vectorised", "i8"),  # the layouts allow 16-byte accesses
@@ -124,6 +130,10 @@ PARTIAL = _record(("total", "f8"), ("weight", "f8"), ("count", "i8"), ("invalid"
 # With `has_entropy`, `values` has a plane of reals for each of these. Three have gradients.
 STATS = ("log_prob", "entropy", "log_sum_exp", "maximum", "outcome")
 INCORRECT, CORRECT = 1, 2  # the outcome of a row that is not masked
+
+# The fields of a table. TP, FP and FN are soft counts of true and false positives, and false negatives.
+TOTAL, WEIGHT, COUNT, INDEX_FIELDS = range(4)  # the last is their number
+TP, FP, FN, CROSS_ENTROPY, KEPT_WEIGHT, OVERLAPS = range(6)
 
 SLOPE_FIELDS = 4  # reals in a row's Slope
 STATISTICS_FIELDS = 8  # reals in the statistics of a piece of a split row

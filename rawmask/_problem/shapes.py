@@ -6,6 +6,7 @@ from rawmask._arrays.errors import ShapeError
 from rawmask._problem.layout import Shape, without
 
 MAX_CLASSES = 2**31 - 1 - 2**16  # the kernels index a row with int32, and step past its end
+MAX_DICE_CLASSES = 4096  # a CPU thread holds the probabilities of 32 positions
 
 
 def class_axis(shape: Shape, axis: int) -> int:
@@ -17,6 +18,22 @@ def class_axis(shape: Shape, axis: int) -> int:
             f"expected 1 to {MAX_CLASSES}."
         )
     return axis % len(shape)
+
+
+def dice_classes(classes: int) -> int:
+    if classes > MAX_DICE_CLASSES:
+        raise ShapeError(f"input has {classes} classes; expected at most {MAX_DICE_CLASSES}.")
+    return classes
+
+
+def position_axis(name: str, axis: int, positions: Shape, reduction: str) -> int:
+    if not -len(positions) <= axis < len(positions):
+        raise ShapeError(
+            f"{name} is {axis}, but the positions have shape {positions}, which has no such axis."
+        )
+    if reduction == "sequence_mean" and axis % len(positions) == 0:
+        raise ShapeError(f"{name} is {axis}, but reduction='sequence_mean' has the samples there.")
+    return axis % len(positions)
 
 
 def check_labels(input: Shape, labels: Shape, axis: int) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rawmask._arrays.errors import BackendError
 from rawmask._backends import Backend, choose_backend, saved_arrays
-from rawmask._losses.evaluate import REFUSALS, named
+from rawmask._losses.calls import REFUSALS, named
 from rawmask._losses.layer import FACTORS
 from rawmask._losses.linear_call import LinearCall
 from rawmask._problem.call import Call, Described, describe

@@ -13,6 +13,10 @@ NUMPY = SimpleNamespace(
     leaky_relu=lambda x, negative_slope=0.01: np.where(x > 0, x, negative_slope * x),
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),
     **{name: getattr(np, name) for name in ("tanh", "exp", "log", "where", "stack", "concatenate")},
+    sqrt=np.sqrt,
+    abs=np.abs,
+    softmax=lambda x, axis=-1: np.exp(x) / np.exp(x).sum(axis, keepdims=True),
+    log_softmax=lambda x, axis=-1: x - np.log(np.exp(x).sum(axis, keepdims=True)),
 )
 
 # `f` is the function library, `a` has shape (2, 3), and `b` (3,).
@@ -72,6 +76,15 @@ EXPRESSIONS = [
     "f.tanh(a)",
     "f.sigmoid(a)",
     "f.exp(a)",
+    "f.sqrt(a * a)",
+    "f.abs(a) + abs(b)",
+    "f.softmax(a)",
+    "f.log_softmax(a, axis=0)",
+    "a.max()",
+    "a.max(0)",
+    "a.max((-1,), keepdims=True)",
+    "f.stack([a, a]).max(0)",
+    "a[None].swapaxes(0, -1)",
     "f.log(a * a)",
     "f.where(a < 0, b, a)",
     "f.where(a > b, 0, a)",
@@ -185,3 +198,10 @@ def test_where_cleans_a_nan():
     x = np.array([[1.0, np.nan]])
     _, gradient = rm.value_and_grad(lambda w: (rm.where(np.isnan(x), 0, x) @ w).sum())(np.ones(2))
     assert gradient.tolist() == [1, 0]
+
+
+def test_stop_gradient_and_a_masked_softmax(place):
+    tape = rm.Tape()
+    x = tape.watch(place.array(np.array([[1000.0, 1000.0], [np.nan, 0.0]])))
+    loss = place.call("nll_loss", rm.log_softmax(x + rm.stop_gradient(x)), np.array([0, -100]))
+    assert place.numpy(tape.gradient(loss, x)).tolist() == [[-0.5, 0.5], [0, 0]]

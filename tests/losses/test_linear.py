@@ -18,7 +18,7 @@ CLASSES = 130
 def chunks_of_five_rows(monkeypatch, request):
     if "memory" not in request.node.name:
         monkeypatch.setattr(_projection, "CHUNK_BYTES", 5 * CLASSES * 4)
-        monkeypatch.setattr(_projection, "BLOCK_BYTES", 1000)
+        monkeypatch.setattr("rawmask._losses.layer.BLOCK_BYTES", 1000)
 
 
 def sample(rng, dtype=np.float32):
@@ -141,7 +141,10 @@ def test_float16_gradients_neither_vanish_nor_overflow(gpu, rng, weight):
 )
 def test_the_rows_and_memory_of_a_chunk_on_a_gpu(rows, features, wants_weight, sizes):
     projection = SimpleNamespace(
-        order=np.arange(rows), layer=SimpleNamespace(logits_dtype=np.dtype(BFLOAT16)), real=np.dtype("f4"), xp=None
+        order=np.arange(rows),
+        layer=SimpleNamespace(logits_dtype=np.dtype(BFLOAT16)),
+        real=np.dtype("f4"),
+        xp=None,
     )
     weight = np.broadcast_to(0, (128_256, features))
     assert set(map(len, _projection.Projection._chunks(projection, weight, wants_weight))) == sizes

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rawmask._backends import allocate_saved, allocate_values, new_gradient
+from rawmask._backends import allocate_saved, allocate_values, new_gradient, table_of
 from rawmask._backends.cpu import bad_data, count, threads
-from rawmask._backends.cpu.compiler import compiled
-from rawmask._backends.cpu.plan import CpuPlan, plan_for
+from rawmask._backends.cpu.compiler import Compiled, compiled
+from rawmask._backends.cpu.plan import Chunks, CpuPlan, plan_for
 from rawmask._problem.call import Call
 from rawmask._problem.record import SCHEDULE, WORD_OF
 
@@ -26,13 +26,14 @@ class CpuBackend:
         allocate_values(call, np.empty)
         has_callers_gradient = "gradient" in arrays
         plan = _start(call, with_gradient)
-        bad = _count(call, plan)
-        if (formula.unit_target or formula.is_soft or formula.masks_classes) and (
-            bad or has_callers_gradient
-        ):
+        bad = 0 if call.is_counted else _count(call, plan)
+        is_unsure = (
+            formula.has_domain or formula.is_soft or formula.masks_classes or formula.has_weight
+        )
+        if is_unsure and (bad or has_callers_gradient):
             # Only the loop can see this bad data, so it runs once without writing a gradient.
             gradient, record[_GRADIENT] = record[_GRADIENT], 0
-            bad = _loop_and_finish(call, plan)
+            bad = _loop_and_finish(call, plan, is_trial=True)
             record[_GRADIENT] = gradient
         if bad := bad or _loop_and_finish(call, plan):
             raise bad_data.explain(call, bad - 1, formula.loss)
@@ -40,12 +41,12 @@ class CpuBackend:
     def backward(self, call: Call) -> None:
         plan = _start(call, with_gradient=True)
         call.record[WORD_OF["is_backward"]] = 1
-        _loop(call, plan)
+        _run(call, plan.compiled_loop, plan.summing, False)
 
 
 def _start(call: Call, with_gradient: bool = False) -> CpuPlan:
     """Complete the call's arrays and its record."""
-    plan, record = plan_for(call.problem, call.size, call.sequences), call.record
+    plan, record = plan_for(call.problem, call.size, call.sequences, call.samples), call.record
     record[SCHEDULE] = plan.schedule
     if with_gradient and "gradient" not in call.arrays:
         call.attach("gradient", new_gradient(call, np.zeros if plan.zeros_are_free else np.empty))
@@ -55,19 +56,26 @@ def _start(call: Call, with_gradient: bool = False) -> CpuPlan:
     return plan
 
 
+def _run(call: Call, loop: Compiled, chunks: Chunks, fills_table: bool) -> None:
+    """Each chunk fills a table of its own. They are added in order."""
+    if call.problem.table:
+        call.attach("piece_results", np.zeros((chunks.number, *call.problem.table)))
+    threads.run(loop, call.record.buffer_info()[0], chunks.number, chunks.elements)
+    if fills_table and call.problem.table and (table := table_of(call, np.zeros)).size:
+        pieces = call.arrays["piece_results"]
+        with np.errstate(invalid="ignore"):
+            table += pieces.reshape(len(table), len(pieces) // len(table), *table.shape[1:]).sum(
+                axis=1
+            )
+
+
 def _count(call: Call, plan: CpuPlan) -> int:
     """Returns 1 + the first bad position, or 0."""
-    (address, _), (_, chunks, elements) = call.record.buffer_info(), plan.counting
-    threads.run(compiled(count.count_chunks), address, chunks, elements)
-    return compiled(count.add_chunks)(address, 0, chunks)
+    _run(call, plan.compiled_count, plan.counting, plan.counter is not None)
+    return compiled(count.add_chunks)(call.record.buffer_info()[0], 0, plan.counting.number)
 
 
-def _loop(call: Call, plan: CpuPlan) -> None:
-    _, chunks, elements = plan.summing
-    threads.run(plan.compiled_loop, call.record.buffer_info()[0], chunks, elements)
-
-
-def _loop_and_finish(call: Call, plan: CpuPlan) -> int:
+def _loop_and_finish(call: Call, plan: CpuPlan, is_trial: bool = False) -> int:
     """Returns 1 + the first bad position, or 0."""
-    _loop(call, plan)
+    _run(call, plan.compiled_loop, plan.summing, not is_trial)
     return compiled(count.add_chunks)(call.record.buffer_info()[0], 1, plan.summing.number)

@@ -26,7 +26,7 @@ def _diagnose(call: Call, flat_position: int) -> Diagnosis:
     position = tuple(map(int, np.unravel_index(flat_position, call.positions)))
 
     def entry(name: str) -> tuple[str, tuple[int, ...], Any]:
-        index = tuple(min(i, n - 1) for i, n in zip(position, arrays[name].shape, strict=True))
+        index = tuple(min(i, n - 1) for i, n in zip(position, arrays[name].shape, strict=False))
         return name, index, arrays[name][index]
 
     if "mask" in arrays and is_float(arrays["mask"].dtype) and entry("mask")[2] != 1:
@@ -35,6 +35,10 @@ def _diagnose(call: Call, flat_position: int) -> Diagnosis:
         return *entry("sample_weight"), "a weight of 0 or more."
     if problem.axis is not None:
         return _diagnose_row(problem, arrays, position)
+    if "weight" in arrays and not float(entry("weight")[2]) >= 0:
+        return *entry("weight"), "a weight of 0 or more."
+    if problem.formula.positive_parameter:
+        return *entry(problem.formula.parameters[0].name), "0 or more."
     x = float(entry("input")[2])
     if problem.formula.unit_input and (x < 0 or x > 1):
         advice = "For logits, use binary_cross_entropy_with_logits."

@@ -10,6 +10,7 @@ from typing import Any
 from numba import float64, int32
 
 from rawmask._backends.cpu import column_passes as passes
+from rawmask._backends.cpu.by_index import add_tile, totals_of
 from rawmask._backends.cpu.column_passes import (
     BLOCK,
     LABEL_LOGIT,
@@ -161,14 +162,22 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
             if is_weighted(call):
                 weigh(call, start, count, weights, gains)
             tile = Tile(start, count, False, places, block, state, labels)
-            if formula.has_labels and is_packed and min(kept, classes) >= GROUP:
+            if (
+                formula.has_labels
+                and not formula.by_index
+                and is_packed
+                and min(kept, classes) >= GROUP
+            ):
                 tile = _compact(call, tile, weights, gains)
 
             if kept:
                 _compute(call, tile, formula, storage)
             if call.slopes and not call.is_backward:
                 _save_slopes(call, tile)
-            partial.total += _weigh_results(tile, weights, gains, scale)
+            total = _weigh_results(tile, weights, gains, scale)
+            partial.total += total
+            if formula.by_index:
+                add_tile(call, totals_of(call, chunk), start, count, advanced(state, LOSS), total)
             if formula.is_soft and not partial.invalid:
                 partial.invalid = _first_negative_target(tile)
             if call.values:

@@ -18,7 +18,7 @@ from rawmask._problem.catalogue import Formula
 # Takes the address of a CALL record, and a range of chunks. It releases the GIL.
 Compiled = Callable[[int, int, int], Any]
 
-_NOTHING = Static("any")
+_NOTHING = Static("any", by_index=False)
 _unlinked: dict[str, tuple[Callable[..., Any], Any]] = {}
 
 

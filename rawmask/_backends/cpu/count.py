@@ -4,6 +4,7 @@ from typing import Any
 
 from numba import float64, int32, uint8
 
+from rawmask._backends.cpu.by_index import add_tile, field_of, has_one_index
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import select
 from rawmask._backends.cpu.tiles import TILE, read_float64
@@ -11,7 +12,16 @@ from rawmask._backends.jit import Pointer, Record, inline
 from rawmask._backends.jit.intrinsics import SUMMARY, local_array, pointer, record_at
 from rawmask._backends.jit.operands import allows, class_weight_of, locate, quotient
 from rawmask._backends.jit.summary import close_sequence, partial_at, write_summary
-from rawmask._problem.record import BAD, BAD_DATA, DROPPED, KEPT, MASKED
+from rawmask._problem.record import (
+    BAD,
+    BAD_DATA,
+    COUNT,
+    DROPPED,
+    INDEX_FIELDS,
+    KEPT,
+    MASKED,
+    WEIGHT,
+)
 
 
 @inline
@@ -77,7 +87,24 @@ def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any
             _note_first_bad(partial, start, count, states)
             partial.count += kept
             if not call.sequence_scales:
-                partial.weight += _kept_weight(states, weights, 0, count) if is_weighted else kept
+                weight = _kept_weight(states, weights, 0, count) if is_weighted else kept
+                partial.weight += weight
+                if formula.by_index:
+                    add_tile(
+                        call, field_of(call, chunk, INDEX_FIELDS, COUNT), start, count, states, kept
+                    )
+                    for i in range(0 if has_one_index(call, start, count) else count):
+                        weights[i] = (
+                            0.0 if states[i] != KEPT else weights[i] if is_weighted else 1.0
+                        )
+                    add_tile(
+                        call,
+                        field_of(call, chunk, INDEX_FIELDS, WEIGHT),
+                        start,
+                        count,
+                        weights,
+                        weight,
+                    )
                 continue
             done = 0
             while done < count:

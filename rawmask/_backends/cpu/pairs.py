@@ -8,6 +8,7 @@ from typing import Any
 
 from numba import float64, int32
 
+from rawmask._backends.cpu.by_index import totals_of
 from rawmask._backends.cpu.intrinsics import add_in_any_order, larger
 from rawmask._backends.cpu.row_tiles import allowed_classes, exclude, logits_at, reals_at
 from rawmask._backends.cpu.rows import clear_gradient, next_kept
@@ -17,7 +18,7 @@ from rawmask._backends.jit import pairs as formulas
 from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
 from rawmask._backends.jit.logits import logit_of, teachers_transform, transform_of
-from rawmask._backends.jit.operands import locate, parameters_of, real_or, row_weight
+from rawmask._backends.jit.operands import index_of, locate, parameters_of, real_or, row_weight
 from rawmask._backends.jit.pairs import Moments, PairSlope
 from rawmask._backends.jit.summary import gradient_scale, partial_at
 
@@ -149,6 +150,8 @@ def pairs(call: Record, first: int, last: int, formula: Any, storage: Any) -> No
                 )
                 term = weight * loss
             partial.total += term
+            if formula.by_index:
+                totals_of(call, chunk)[index_of(call, row)] += term
             if call.values:
                 pointer(call.values, real)[row] = term
             if call.slopes and not call.is_backward:

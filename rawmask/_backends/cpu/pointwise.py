@@ -4,6 +4,7 @@ from typing import Any
 
 from numba import float64, int32, uint8
 
+from rawmask._backends.cpu.by_index import add_tile, has_one_index, totals_of
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import is_weighted, select, weigh
 from rawmask._backends.cpu.tiles import (
@@ -12,6 +13,7 @@ from rawmask._backends.cpu.tiles import (
     TILE,
     contiguous_run,
     fetch_ahead,
+    read_float64,
     read_reals,
     transfer,
 )
@@ -20,7 +22,7 @@ from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
 from rawmask._backends.jit.operands import is_outside_domain, parameters_of, real_or
 from rawmask._backends.jit.summary import gradient_scale, partial_at
-from rawmask._problem.record import KEPT
+from rawmask._problem.record import DROPPED, KEPT
 
 
 @inline
@@ -42,6 +44,8 @@ def _apply_formula(
         is_kept, loss, slope = states[i] == KEPT, zero, zero
         if formula.is_builtin or is_kept:  # a user's function may not survive what is masked
             loss, slope = formula.function(x, y, (first, *parameters[1:]))
+        if formula.second_gradient:
+            loss *= gain
         losses[i] = loss = loss if is_kept else zero
         total = add_in_any_order(total, loss)
         gradients[i] = storage.narrow(slope * gain if is_kept else zero)
@@ -49,13 +53,27 @@ def _apply_formula(
 
 
 @inline
-def _first_outside_domain(formula: Any, storage: Any, count: int, tile: tuple[Pointer, ...]) -> int:
+def first_outside_domain(formula: Any, storage: Any, count: int, tile: tuple[Pointer, ...]) -> int:
     """Its index in the tile, or TILE."""
-    states, inputs, targets, first = tile[0], tile[1], tile[2], int32(TILE)
+    states, inputs, targets, firsts, first = tile[0], tile[1], tile[2], tile[3], int32(TILE)
     for i in range(count):
-        is_outside = is_outside_domain(formula, storage.widen(inputs[i]), targets[i])
+        is_outside = is_outside_domain(formula, storage.widen(inputs[i]), targets[i], firsts[i])
         first = min(first, int32(i if is_outside & (states[i] == KEPT) else TILE))
     return first
+
+
+@inline
+def _apply_weight(
+    call: Record, start: int, count: int, states: Pointer, weights: Pointer, gains: Pointer
+) -> int:
+    """PyTorch's `weight`, whose 0 masks a position after it was counted. Gives the first bad one."""
+    factors, bad = local_array(float64, TILE), int32(TILE)
+    read_float64(call.weight, start, count, factors)
+    for i in range(count):
+        bad = min(bad, int32(i if (states[i] == KEPT) & (not factors[i] >= 0) else TILE))
+        states[i] = states[i] if factors[i] else DROPPED
+        weights[i], gains[i] = weights[i] * factors[i], gains[i] * factors[i]
+    return bad
 
 
 @inline
@@ -118,8 +136,14 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
                 targets = read_reals(call.target, 0, start, count, spare_targets, storage)
             if call.parameter.address:
                 firsts = read_reals(call.parameter, 0, start, count, spare_firsts, storage)
-            if is_weighted(call):
+            is_uneven, bad = formula.has_weight or is_weighted(call), TILE
+            if formula.by_index and not (formula.has_weight or call.sample_weight.address):
+                is_uneven = is_uneven and not has_one_index(call, start, count)
+                fill(gains, count, real(scale * real_or(call.upstream, start, 1.0)))
+            if is_uneven:
                 weigh(call, start, count, weights, wide_gains)
+                if formula.has_weight:
+                    bad = _apply_weight(call, start, count, states, weights, wide_gains)
                 for i in range(count):
                     gains[i] = wide_gains[i] * scale
 
@@ -129,15 +153,21 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
                 _fetch_next(call.input, start + TILE + part)
                 _fetch_next(call.target, start + TILE + part)
                 _fetch_next(call.mask, start + TILE + part)
+                if formula.positive_parameter:
+                    _fetch_next(call.parameter, start + TILE + part)
                 stop = min(part + PART, count)
                 total += _apply_formula(formula, storage, part, stop, tile, parameters)
 
-            if is_weighted(call):
-                partial.total += _weighted_sum(count, states, weights, losses)
-            elif formula.has_target and abs(total) < INFINITY:
-                partial.total += total
-            else:  # values of both signs cancel, or the short sums overflowed
-                partial.total += _sum(count, losses)
-            if formula.unit_target and not partial.invalid:
-                bad = _first_outside_domain(formula, storage, count, tile)
-                partial.invalid = 1 + start + bad if bad < TILE else 0
+            if formula.second_gradient:  # which is in the losses' place
+                continue
+            if is_uneven:
+                total = _weighted_sum(count, states, weights, losses)
+            elif not formula.has_target or not abs(total) < INFINITY:
+                total = _sum(count, losses)  # both signs cancel, or the short sums overflowed
+            partial.total += total
+            if formula.by_index:
+                add_tile(call, totals_of(call, chunk), start, count, losses, total)
+            if formula.has_domain:
+                bad = min(bad, first_outside_domain(formula, storage, count, tile))
+            if bad < TILE and not partial.invalid:
+                partial.invalid = 1 + start + bad

@@ -8,6 +8,7 @@ from typing import Any
 
 from numba import float64, int32, int64, uint64
 
+from rawmask._backends.cpu.by_index import totals_of
 from rawmask._backends.cpu.row_passes import (
     TERMS_AND_SPARE,
     Visit,
@@ -21,7 +22,7 @@ from rawmask._backends.cpu.tiles import copy_strided
 from rawmask._backends.jit import Record, inline
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
 from rawmask._backends.jit.logits import logit_of, transform_of
-from rawmask._backends.jit.operands import locate, real_or, row_weight
+from rawmask._backends.jit.operands import index_of, locate, real_or, row_weight
 from rawmask._backends.jit.softmax import (
     evaluate_row,
     fill_stats,
@@ -85,6 +86,8 @@ def rows(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
                 found, is_bad = scan(call, visit, maximum, formula, storage)
                 loss, slope = evaluate_row(call, formula, found, classes)
                 partial.total += weight * loss
+                if formula.by_index:
+                    totals_of(call, chunk)[index_of(call, row)] += weight * loss
                 if (is_bad or not classes) and not partial.invalid:
                     partial.invalid = 1 + row
                 if call.values:

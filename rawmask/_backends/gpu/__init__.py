@@ -12,7 +12,7 @@ import numpy as np
 
 from rawmask._arrays.device import CupyDevice, Program, Properties, get_device
 from rawmask._arrays.dtypes import FLOAT64
-from rawmask._backends import allocate_saved, allocate_values, new_gradient
+from rawmask._backends import allocate_saved, allocate_values, new_gradient, table_of
 from rawmask._backends.gpu.plan import (
     COUNT,
     TILE_ROWS,
@@ -22,6 +22,7 @@ from rawmask._backends.gpu.plan import (
     is_worth_splitting,
     plan_for,
 )
+from rawmask._backends.gpu.table_plan import table_plan
 from rawmask._problem.call import Call
 from rawmask._problem.record import CALL, PARTIAL_WORDS, SCHEDULE, STATISTICS_FIELDS, WORD_OF
 
@@ -45,6 +46,8 @@ class GpuBackend:
         self.compiler = functools.cache(compiler)
 
     def count(self, call: Call, loss: str) -> None:
+        if call.problem.table:
+            return self._run_table(call)
         device = get_device()
         properties = device.properties()
         allocate_saved(call, device.xp.empty, labels=True, slopes=False)
@@ -60,20 +63,44 @@ class GpuBackend:
         split_rows = _rows_to_split(call, properties)
         in_two_passes = with_gradient and split_rows > 0
         allocate_saved(call, empty, labels=False, slopes=for_backward or in_two_passes)
+        if call.problem.formula.has_overlaps:
+            return self._run_table(call)
         allocate_values(call, empty)
+        if call.problem.table:
+            call.attach("values", empty(call.size, call.problem.real))
         if with_gradient and "gradient" not in call.arrays:
             call.attach("gradient", new_gradient(call, empty))
         pass_: Pass = "fused" if with_gradient and not in_two_passes else "loss"
         self._run(call, device, properties, pass_, split_rows)
         if in_two_passes:
             self._run(call, device, properties, "backward", split_rows)
+        if call.problem.table:
+            self._run_table(call)
 
     def backward(self, call: Call) -> None:
         device = get_device()
         if "gradient" not in call.arrays:
             call.attach("gradient", new_gradient(call, device.xp.empty))
+        if call.problem.formula.has_overlaps:
+            return self._run_table(call, is_gradient=True)
         properties = device.properties()
         self._run(call, device, properties, "backward", _rows_to_split(call, properties))
+
+    def _run_table(self, call: Call, is_gradient: bool = False) -> None:
+        """Each piece of a sample fills a table of its own, and CuPy adds those up."""
+        device = get_device()
+        properties, table = device.properties(), table_of(call, device.xp.zeros)
+        plan = table_plan(call, properties, is_gradient, call.is_counted)
+        call.record[SCHEDULE], words = plan.schedule, 0 if is_gradient else plan.pieces * table.size
+        _attach_scratch(call, device, plan.max_blocks, words)
+        grid = plan.max_blocks, plan.threads, plan.shared_bytes
+        device.launch(
+            self.compiler(plan.kernel, properties.architecture), grid, _as_arguments(call)
+        )
+        if words:
+            table += (
+                call.arrays["ticket"][-words:].reshape(len(table), -1, *table.shape[1:]).sum(axis=1)
+            )
 
     def _run(
         self, call: Call, device: CupyDevice, properties: Properties, pass_: Pass, split_rows: int

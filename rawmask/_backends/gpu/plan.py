@@ -20,6 +20,7 @@ TILE_ROWS = 32  # nor have fewer rows
 WARP_ROW_BYTES = 4096  # in the general kernel, longer rows get a block each
 PIECE_BYTES = 16384  # of a split row, at least
 SERIAL_SUMS = 256  # that one thread adds up one by one, at most, so that rounding stays small
+ROOMY = ("pairs", "dice", "sigmoid_dice")  # kernels with half the threads, for twice the registers
 
 
 class Kernel(NamedTuple):
@@ -107,7 +108,7 @@ def counts_in_vectors(problem: Problem, aligned: bool) -> bool:
     return mask is None or (aligned and mask.dtype.itemsize == 1 and mask.holds_vectors(16))
 
 
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
     return 1 << max(0, at_least - 1).bit_length()
 
 
@@ -163,10 +164,11 @@ class _Planner:
         width = 16 // problem.dtype.itemsize
         if problem.reduction == "sequence_mean" or layouts.keys() & {
             "sample_weight",
+            "weight",
             *PARAMETER_ARRAYS,
         }:
             return False
-        if "upstream" in layouts and any(layouts["upstream"].strides):
+        if "upstream" in layouts and not layouts["upstream"].repeats_over_vectors(width):
             return False
         if mask := layouts.get("mask"):
             is_regular = mask.holds_vectors(width) or mask.repeats_over_vectors(width)
@@ -181,7 +183,7 @@ class _Planner:
         # No more than a thread can keep while its multiprocessor runs all the threads that it can.
         room = held + self.device.shared_per_multiprocessor // (16 * most) - 1
         each = min(settings["vectors_per_thread"], room)
-        threads = min(max(_power_of_two(divide_up(vectors, each)), WARP), most)
+        threads = min(max(power_of_two(divide_up(vectors, each)), WARP), most)
         slots = min(divide_up(vectors, threads) - held, self.shared_bytes // (16 * threads))
         cache_bytes = 16 * max(slots, 0) * self.caches
 
@@ -226,7 +228,7 @@ class _Planner:
 
     def tiles(self) -> GpuPlan:
         settings = SETTINGS["tiles"]
-        group = min(_power_of_two(divide_up(self.row_bytes, settings["bytes_per_thread"])), WARP)
+        group = min(power_of_two(divide_up(self.row_bytes, settings["bytes_per_thread"])), WARP)
         threads = max(settings["threads"], 8 * group)  # eight rows are a whole number of vectors
         while threads + threads // group * self.row_bytes > self.shared_bytes:
             threads //= 2
@@ -261,12 +263,12 @@ class _Planner:
             return 1
         if not self.streams[0].has_contiguous_rows:
             # Neighbouring rows are adjacent in memory, so the fewer threads on each, the better.
-            return min(_power_of_two(divide_up(classes, SERIAL_SUMS)), most)
+            return min(power_of_two(divide_up(classes, SERIAL_SUMS)), most)
         if self.row_bytes <= WARP_ROW_BYTES:
-            return min(_power_of_two(divide_up(classes, 4)), WARP)
+            return min(power_of_two(divide_up(classes, 4)), WARP)
         # Where two rows fit a multiprocessor, one block can read while the other writes.
         two_fit = 2 * (self.row_bytes + 2 * STATIC_SHARED) <= self.device.shared_per_multiprocessor
-        wanted = _power_of_two(divide_up(self.row_bytes, SETTINGS["rows"]["bytes_per_thread"]))
+        wanted = power_of_two(divide_up(self.row_bytes, SETTINGS["rows"]["bytes_per_thread"]))
         return min(wanted, most // (1 + two_fit))
 
     def split_rows(self, rows: int) -> GpuPlan:

@@ -16,14 +16,20 @@ _user_numbers = itertools.count()
 def bind(formula: Formula) -> Static:
     """Its `function` takes the record's parameters as one tuple."""
     is_builtin, count = formula.function is None, len(formula.parameters)
+    results = 2 if is_builtin else 3  # so that a user's third result is refused
     scalar: Any = (
         inline_any(formula.function) if formula.function else vars(formulas).get(formula.name)
     )
 
     @inline
     def pointwise(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real]:
-        loss, slope = scalar(x, y, *parameters[:count])
+        loss, slope = scalar(x, y, *parameters[:count])[:results]
         return type(x)(loss), type(x)(slope)
+
+    @inline
+    def both_slopes(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real]:
+        found = scalar(x, y, *parameters[:count])
+        return found[-1] if len(found) > 2 else -found[1], found[1]
 
     @inline
     def softmax(row: formulas.Row, parameters: tuple[Real, ...]) -> formulas.SoftmaxResult:
@@ -33,7 +39,11 @@ def bind(formula: Formula) -> Static:
     name = formula.name if is_builtin else f"user{next(_user_numbers)}"
     return Static(
         f"{name}_{''.join(str(int(x)) for x in traits.values())}",
-        function=pointwise if formula.kind == "pointwise" else softmax,
+        function=softmax
+        if formula.kind != "pointwise"
+        else both_slopes
+        if formula.second_gradient
+        else pointwise,
         is_builtin=is_builtin,
         transforms=bool(formula.transform),
         teacher=_TRANSFORMS[formula.teacher_transform],

@@ -33,7 +33,8 @@ def power(base: Real, exponent: Real) -> Real:
     return exp(times(exponent, log(base)))
 
 
-# Pointwise formulas: (input, target, *parameters) -> (loss, d loss / d input)
+# Pointwise formulas: (input, target, *parameters) -> (loss, d loss / d input). A third
+# result is the derivative by the `second_input`, which is otherwise minus that by the input.
 
 
 @inline
@@ -59,6 +60,24 @@ def huber(x: Real, y: Real, delta: Real) -> tuple[Real, Real]:
     error = x - y
     slope = delta if error > delta else -delta if error < -delta else error
     return slope * (error - HALF * slope), slope
+
+
+@inline
+def smooth_l1(x: Real, y: Real, beta: Real) -> tuple[Real, Real]:
+    """Huber's loss over `beta`. For a `beta` of 0 it is the absolute error."""
+    error = x - y
+    slope = error / beta if abs(error) < beta else absolute_error(x, y)[1]
+    return slope * (error - HALF * beta * slope), slope
+
+
+@inline
+def gaussian(x: Real, y: Real, var: Real, full: Real, eps: Real) -> tuple[Real, Real, Real]:
+    """As in PyTorch, the gradient of `var` passes through its lower bound."""
+    var, log_two_pi = eps if var < eps else var, type(x)(1.8378770664093453)
+    precision = ONE / var
+    slope = (x - y) * precision
+    loss = HALF * (log(var) + (x - y) * slope + full * log_two_pi)
+    return loss, slope, HALF * (precision - slope * slope)
 
 
 @inline

@@ -101,13 +101,24 @@ def sequence_scale(call: Record, position: int, real: Any) -> Real:
 
 
 @inline
+def index_of(call: Record, position: int) -> int:
+    """Its place in the table."""
+    run = quotient(position, call.index_run)
+    return run - quotient(run, call.indices) * call.indices
+
+
+@inline
 def row_weight(call: Record, row: int, real: Any) -> Real:
     """What a row's loss is multiplied by in the total."""
     return real_or(call.sample_weight, row, real(1)) * sequence_scale(call, row, real)
 
 
 @inline
-def is_outside_domain(formula: Any, x: Real, y: Real) -> bool:
+def is_outside_domain(formula: Any, x: Real, y: Real, first: Real) -> bool:
     zero, one = type(x)(0), type(x)(1)
     bad_input = formula.unit_input & ((x < zero) | (x > one))
-    return bad_input | (formula.unit_target & ((y < zero) | (y > one)))
+    return (
+        bad_input
+        | (formula.positive_parameter & (first < zero))
+        | (formula.unit_target & ((y < zero) | (y > one)))
+    )

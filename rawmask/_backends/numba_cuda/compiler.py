@@ -13,17 +13,20 @@ import numba
 import numba_cuda
 
 from rawmask._arrays.device import Program
-from rawmask._backends.gpu.plan import Kernel, max_threads
+from rawmask._backends.gpu.plan import ROOMY, Kernel, max_threads
 from rawmask._backends.jit import Record, source_digest
 from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL
-from rawmask._backends.numba_cuda import count, pairs, pointwise, rows, split_rows
+from rawmask._backends.numba_cuda import by_index, count, dice, pairs, pointwise, rows, split_rows
 from rawmask._backends.numba_cuda.internals import CACHE_FOLDER, compile_ptx, pass_by_value
 from rawmask._backends.numba_cuda.storage import storage_for
 
 _LOOPS = {
     "count": count.count,
     "pointwise": pointwise.pointwise,
+    "by_index": by_index.by_index,
+    "dice": dice.dice,
+    "sigmoid_dice": by_index.sigmoid_dice,
     "pairs": pairs.pairs,
     "rows": rows.rows,
     "split_rows": split_rows.split_rows,
@@ -76,7 +79,7 @@ def _compile(kernel: Kernel, architecture: int, name: str) -> str:
         loop(call, formula, storage, gradient)
 
     ptx = compile_ptx(
-        entry, (CALL,), architecture, max_threads(kernel.dtype) // (1 + (kernel.loop == "pairs"))
+        entry, (CALL,), architecture, max_threads(kernel.dtype) // (1 + (kernel.loop in ROOMY))
     )
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
     return ptx.replace(mangled, name)

@@ -37,7 +37,7 @@ Term = tuple[Real, Any, int, int]  # the weighted loss, the weight, and the kept
 def _evaluate(call: Record, x: Real, y: Real, first: Real, formula: Any) -> tuple[Real, Real, bool]:
     """The loss, its slope, and whether the data are bad."""
     real = type(x)
-    if is_outside_domain(formula, x, y):
+    if is_outside_domain(formula, x, y, first):
         return real(NAN), real(NAN), True
     loss, slope = formula.function(x, y, (first, *parameters_of(call, real)[1:]))
     return loss, slope, False
@@ -80,6 +80,8 @@ def _vector(
     for i in range(vector.width):
         x[i] = y[i] = 0
     position, total = index * vector.width, real(0)
+    if gradient and call.upstream.axes > 1:
+        gain = real(call.grad_scale) * real_or(call.upstream, position, real(1))  # never in a mean
     kept = _mask_bytes(call.mask, position, vector.width)
     if kept and call.target.address:
         load_vector(locate(call.target, position), y, vector)
@@ -94,6 +96,8 @@ def _vector(
         if uint8(kept >> uint64(8 * i)):
             loss, slope, is_bad = _evaluate(call, x[i], y[i], parameters_of(call, real)[0], formula)
             slope, count, invalid = slope * gain, int32(count + 1), int32(invalid + is_bad)
+            if formula.second_gradient:
+                loss *= gain
         total, losses[i], slopes[i] = total + loss, loss, slope
     if gradient:
         store_vector(locate(call.gradient, position), slopes, 0, vector)
@@ -114,14 +118,20 @@ def _element(
     counted, is_bad = 0.0, selection.state == BAD_DATA
     if selection.state == KEPT:
         counted = sample_weight_of(call, selection, float64)
-        x = load(locate(call.input, position), storage)
-        y = as_real(call.target, selection.target, real)
-        first = real_or(call.parameter, position, parameters_of(call, real)[0])
-        loss, slope, is_bad = _evaluate(call, x, y, first, formula)
-        weight = sample_weight_of(call, selection, real) * sequence_scale(call, position, real)
-        loss *= weight
-        if gradient:
-            slope *= weight * scale * real_or(call.upstream, position, real(1))
+        uncounted = real_or(call.weight, position, real(1)) if formula.has_weight else real(1)
+        if uncounted > 0:
+            x = load(locate(call.input, position), storage)
+            y = as_real(call.target, selection.target, real)
+            first = real_or(call.parameter, position, parameters_of(call, real)[0])
+            loss, slope, is_bad = _evaluate(call, x, y, first, formula)
+            weight = sample_weight_of(call, selection, real) * uncounted
+            weight *= sequence_scale(call, position, real)
+            gain = (
+                weight * scale * real_or(call.upstream, position, real(1)) if gradient else weight
+            )
+            loss, slope = loss * (gain if formula.second_gradient else weight), slope * gain
+        elif uncounted != 0:
+            loss, slope, is_bad = real(NAN), real(NAN), True
     if gradient:
         store(locate(call.gradient, position), slope, storage)
     if call.values:

@@ -1,0 +1,88 @@
+"""Dice with a sigmoid, on the tiles of the pointwise loop. Its two passes are those of `dice.py`."""
+
+from typing import Any
+
+from numba import float64, uint8
+
+from rawmask._backends.cpu.by_index import add_by_index, field_of, spread_by_index
+from rawmask._backends.cpu.dice import chunk_range
+from rawmask._backends.cpu.intrinsics import fill
+from rawmask._backends.cpu.pointwise import first_outside_domain
+from rawmask._backends.cpu.selection import select
+from rawmask._backends.cpu.tiles import SPARE, TILE, gather, read_reals
+from rawmask._backends.cpu.transposition import PITCH
+from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
+from rawmask._backends.jit.overlaps import sigmoid_gradient, sigmoid_terms
+from rawmask._backends.jit.summary import partial_at
+from rawmask._problem.record import KEPT, OVERLAPS
+
+# A tile's arrays lie in one buffer, so that LLVM knows them to be apart. The first five hold the
+# terms of the OVERLAPS, or their gradients.
+TP, FP, FN, COST, WEIGHT, X, Y, ROOM = range(0, 8 * PITCH, PITCH)
+
+
+@interleaved
+def _terms(count: int, tile: Pointer) -> None:
+    for i in range(min(count, TILE)):
+        weight, (tp, fp, fn, cost) = tile[WEIGHT + i], sigmoid_terms(tile[X + i], tile[Y + i])
+        tile[TP + i], tile[FP + i] = weight * tp, weight * fp
+        tile[FN + i], tile[COST + i] = weight * fn, weight * cost
+
+
+@interleaved
+def _gradients(count: int, tile: Pointer, out: Pointer, storage: Any) -> None:
+    for i in range(count):
+        x, y, weight = tile[X + i], tile[Y + i], tile[WEIGHT + i]
+        slope = sigmoid_gradient(x, y, tile[TP + i], tile[FP + i], tile[FN + i], tile[COST + i])
+        out[i] = storage.narrow(weight * slope if weight else weight)
+
+
+@inline
+def sigmoid_dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+    real, element, zero = storage.real, storage.element, storage.real(0)
+    states, weights, tile = (
+        local_array(uint8, TILE),
+        local_array(float64, TILE),
+        local_array(real, ROOM),
+    )
+    spare_inputs, spare_targets = local_array(element, TILE), local_array(float64, SPARE)
+    fill(weights, TILE, 1.0)
+    for chunk in range(first, last):
+        partial, (sample, begin, end) = partial_at(call, chunk), chunk_range(call, chunk)
+        partial.total, partial.invalid = 0.0, 0
+        for start in range(begin, end, TILE):
+            count = min(TILE, end - start)
+            select(call, start, count, states, weights)
+            inputs = pointer(gather(call.input, 0, start, count, spare_inputs), element)
+            targets = read_reals(call.target, 0, start, count, spare_targets, storage)
+            for i in range(count):  # a masked element becomes zeros, with a weight of 0
+                x, y, weight, is_kept = (
+                    storage.widen(inputs[i]),
+                    targets[i],
+                    real(weights[i]),
+                    states[i] == KEPT,
+                )
+                tile[X + i], tile[Y + i] = x if is_kept else zero, y if is_kept else zero
+                tile[WEIGHT + i] = weight if is_kept else zero
+
+            if call.is_backward:
+                for field in range(OVERLAPS - 1):
+                    of = advanced(
+                        pointer(call.table, real), (sample * OVERLAPS + field) * call.indices
+                    )
+                    spread_by_index(call, of, start, count, advanced(tile, field * PITCH))
+                _gradients(
+                    count,
+                    tile,
+                    pointer(call.gradient.address + start * storage.size, element),
+                    storage,
+                )
+                continue
+            _terms(count, tile)
+            for field in range(OVERLAPS):
+                sums = field_of(call, chunk, OVERLAPS, field)
+                add_by_index(call, sums, start, count, advanced(tile, field * PITCH))
+            bad = first_outside_domain(formula, storage, count, (states, inputs, targets, targets))
+            if bad < TILE and not partial.invalid:
+                partial.invalid = 1 + start + bad

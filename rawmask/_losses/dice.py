@@ -1,0 +1,64 @@
+"""The public Dice losses."""
+
+from typing import Any, Unpack
+
+from rawmask._losses.evaluate import evaluate, takes_options
+from rawmask._losses.result import Loss
+from rawmask._problem.catalogue import CATALOGUE, task_for
+from rawmask._problem.options import IgnoreIndex, IgnoreValue, Options
+
+
+@takes_options
+def dice_loss(
+    input: Any,
+    target: Any,
+    *,
+    ignore_index: IgnoreIndex = -100,
+    axis: int = -1,
+    include_background: bool = True,
+    smooth: float = 1e-5,
+    alpha: float = 0.5,
+    beta: float = 0.5,
+    cross_entropy_weight: float = 0.0,
+    **options: Unpack[Options],
+) -> Loss:
+    """The classes' mean of `1 - (2 TP + smooth) / (2 TP + 2 alpha FP + 2 beta FN + smooth)`.
+
+    It takes logits and integer labels. TP, FP and FN are sums of probabilities over the kept
+    positions: of the whole batch for "mean", and of each sample for "sequence_mean". It adds
+    `cross_entropy_weight` times the mean cross-entropy. It takes no `denominator` or `by_axis`.
+
+    >>> float(dice_loss([[0.0, 0.0], [0.0, 0.0], [9.0, 0.0]], [0, 1, -100], smooth=0))
+    0.5
+    """
+    given = {"axis": axis, "include_background": include_background, "smooth": smooth}
+    given |= {"alpha": alpha, "beta": beta, "cross_entropy_weight": cross_entropy_weight}
+    task = task_for(CATALOGUE["dice_loss"], given | {"ignore_index": ignore_index})
+    return evaluate(task, {"input": input, "target": target}, options)
+
+
+@takes_options
+def sigmoid_dice_loss(
+    input: Any,
+    target: Any,
+    *,
+    ignore_value: IgnoreValue = None,
+    axis: int = -1,
+    include_background: bool = True,
+    smooth: float = 1e-5,
+    alpha: float = 0.5,
+    beta: float = 0.5,
+    cross_entropy_weight: float = 0.0,
+    **options: Unpack[Options],
+) -> Loss:
+    """`dice_loss` with a sigmoid, a target of the input's shape, and binary cross-entropy.
+
+    A position is one element. A class that keeps nothing is left out of the mean.
+
+    >>> float(sigmoid_dice_loss([[0.0, 5.0], [0.0, 5.0]], [[1, 2], [0, 2]], ignore_value=2, smooth=0))
+    0.5
+    """
+    given = {"axis": axis, "include_background": include_background, "smooth": smooth}
+    given |= {"alpha": alpha, "beta": beta, "cross_entropy_weight": cross_entropy_weight}
+    task = task_for(CATALOGUE["sigmoid_dice_loss"], given | {"ignore_value": ignore_value})
+    return evaluate(task, {"input": input, "target": target}, options)

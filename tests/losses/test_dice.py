@@ -1,0 +1,218 @@
+"""Dice and Tversky, against the textbook's one-hot form on the kept positions, in float64."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import rawmask as rm
+from tests.table import BFLOAT16, spoiled
+
+NAMES = ["dice_loss", "sigmoid_dice_loss"]
+TVERSKY = {"alpha": 0.3, "beta": 0.7, "smooth": 1.0, "cross_entropy_weight": 0.5}
+each_name = pytest.mark.parametrize("name", NAMES)
+
+
+def sample(rng, name, shape, dtype=np.float32, axis=1):
+    """The input, the target, and a mask."""
+    x = (2 * rng.normal(size=shape)).astype(dtype)
+    target = rng.choice([0, 1, 0.25], shape).astype(np.float32)
+    if name == "dice_loss":
+        target = rng.integers(0, shape[axis], np.delete(shape, axis))
+    return x, target, rng.random(target.shape) < 0.7
+
+
+def one_sample(
+    name,
+    x,
+    y,
+    w,
+    include_background=True,
+    smooth=1e-5,
+    alpha=0.5,
+    beta=0.5,
+    cross_entropy_weight=0.0,
+):
+    """`x` is (positions, classes) and may be complex, which gives an exact derivative."""
+    if name == "dice_loss":
+        p = np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
+        y, cost = np.eye(x.shape[1])[y], -np.log(p[np.arange(len(y)), y]) @ w / w.sum()
+        w = np.broadcast_to(w[:, None], x.shape)
+    else:
+        p = 1 / (1 + np.exp(-x))
+        cost = -(w * (y * np.log(p) + (1 - y) * np.log(1 - p))).sum() / w.sum()
+    tp, fp, fn = ((w * terms).sum(axis=0) for terms in (p * y, p * (1 - y), (1 - p) * y))
+    losses = 1 - (2 * tp + smooth) / (2 * tp + 2 * alpha * fp + 2 * beta * fn + smooth)
+    is_counted = w.any(axis=0) & (np.arange(len(tp)) >= (not include_background))
+    return losses[is_counted].mean() + cross_entropy_weight * cost
+
+
+def textbook(name, x, y, mask=True, sample_weight=1.0, axis=-1, reduction="mean", **options):
+    weights = np.broadcast_to(mask * sample_weight, y.shape).astype(float)
+    x = np.moveaxis(x, axis, -1)
+    if name != "dice_loss":
+        y, weights = np.moveaxis(y, axis, -1), np.moveaxis(weights, axis, -1)
+    samples, classes = len(x) if reduction == "sequence_mean" else 1, x.shape[-1:]
+    y, weights = (a.reshape(samples, -1, *classes * (name != "dice_loss")) for a in (y, weights))
+    parts = zip(x.reshape(samples, -1, *classes), y, weights, strict=True)
+    return np.mean([one_sample(name, *part, **options) for part in parts if part[2].any()])
+
+
+def assert_right(rng, name, value, gradient, x, y, **options):
+    """The gradient along random directions, and at single elements, by the complex step."""
+    wide, tolerance = x.astype(complex), 1e-11 if x.dtype == np.float64 else 1e-5
+    assert value == pytest.approx(textbook(name, wide, y, **options).real, tolerance)
+    gradient, rounding = gradient.astype(float), 2**-8 * (x.dtype == BFLOAT16)
+    singles = [np.arange(x.size).reshape(x.shape) == i for i in rng.integers(0, x.size, 12)]
+    for direction in [*rng.normal(size=(3, *x.shape)), *singles]:
+        expected = textbook(name, wide + 1e-30j * direction, y, **options).imag / 1e-30
+        size = abs(gradient * direction).sum() + abs(gradient).mean()
+        assert abs((gradient * direction).sum() - expected) <= (tolerance + rounding) * size
+
+
+def check(backend, rng, name, shape, dtype=np.float32, axis=1, tape=False, **options):
+    x, y, mask = sample(rng, name, shape, dtype, axis)
+    mask[1:2] = False
+    options |= {"mask": mask, "axis": axis}
+    result = (backend.through_tape if tape else backend.run)(
+        name, *spoiled((x, y), mask, axis), **options
+    )
+    assert_right(rng, name, result.value, result.grad, x, y, **options)
+    assert (result.count, result.invalid) == (
+        np.count_nonzero(mask * options.get("sample_weight", 1)),
+        0,
+    )
+    assert result.total / result.weight == pytest.approx(result.value)
+    by_position = np.moveaxis(result.grad, axis, -1) if name == "dice_loss" else result.grad
+    assert not by_position[~mask].astype(float).any()
+
+
+@each_name
+@pytest.mark.parametrize("reduction", ["mean", "sequence_mean"])
+def test_images_and_volumes(backend, rng, name, reduction):
+    check(backend, rng, name, (3, 5, 37, 41), reduction=reduction)
+    check(backend, rng, name, (3, 4, 5, 6, 3), axis=-1, tape=True, reduction=reduction, **TVERSKY)
+    weights = {
+        "sample_weight": rng.choice([0, 0.5, 2], (1, 7) if name == "dice_loss" else (1, 1, 7))
+    }
+    check(
+        backend,
+        rng,
+        name,
+        (3, 4, 7),
+        include_background=False,
+        reduction=reduction,
+        **TVERSKY,
+        **weights,
+    )
+
+
+@each_name
+@pytest.mark.parametrize(
+    "dtype", [BFLOAT16, pytest.param(np.float64, marks=pytest.mark.exhaustive)]
+)
+def test_other_dtypes(place, rng, name, dtype):
+    check(place, rng, name, (3, 3, 50), dtype, **TVERSKY)
+
+
+@each_name
+def test_more_classes_than_a_cache_holds(backend, rng, name):
+    check(backend, rng, name, (3, 1300, 14))
+
+
+def test_a_class_that_keeps_nothing_is_left_out(backend, rng):
+    x, y, _ = sample(rng, "sigmoid_dice_loss", (2, 3, 9))
+    y[:, 1] = -1
+    whole = backend.run("sigmoid_dice_loss", x, y, axis=1, ignore_value=-1)
+    assert whole.value == pytest.approx(
+        backend.run("sigmoid_dice_loss", x[:, ::2], y[:, ::2], axis=1).value
+    )
+
+
+@each_name
+@pytest.mark.parametrize("shape", [(2, 3, 4), (0, 3, 4), (2, 3, 0)])
+@pytest.mark.parametrize("reduction", ["mean", "sequence_mean"])
+def test_nothing_kept(backend, rng, name, shape, reduction):
+    x, y, mask = sample(rng, name, shape)
+    options = {"mask": mask & False, "axis": 1, "empty": 7.0, "reduction": reduction}
+    result = backend.run(name, x * np.nan, y, **options, **TVERSKY | {"smooth": 0.0})
+    assert (result.value, result.count, result.weight) == (7, 0, 0) and not result.grad.any()
+
+
+def test_zero_over_zero_is_zero(place):
+    x = np.array([[0, -np.inf]], np.float32)
+    result = place.run("dice_loss", x, np.array([0]), smooth=0)
+    assert result.value == 0 and not result.grad.any()
+
+
+@each_name
+def test_bad_data(backend, rng, name):
+    x, y, _ = sample(rng, name, (2, 3, 4))
+    y[1, ..., 2] = 5
+    if backend.on_host:
+        with pytest.raises(rm.DataError, match=r"target\[1, (0, )?2\] is 5"):
+            backend.run(name, x, y, axis=1)
+    else:
+        result = backend.run(name, x, y, axis=1, include_background=False)
+        assert result.invalid and np.isnan(result.value)
+
+
+@each_name
+def test_the_gradient_in_place_and_scaled(place, rng, name):
+    x, y, _ = sample(rng, name, (2, 3, 40))
+    expected, buffer = place.run(name, x, y, axis=1).grad, place.array(x.copy())
+    place.run(name, buffer, y, axis=1, grad_out=buffer, grad_scale=4.0)
+    np.testing.assert_allclose(place.numpy(buffer), 4 * expected)
+
+
+@each_name
+@pytest.mark.parametrize("reduction", ["mean", "sequence_mean"])
+def test_merge_gives_one_call_on_all(place, rng, name, reduction):
+    x, y, mask = sample(rng, name, (5, 3, 9))
+    tape, options = rm.Tape(), {"axis": 1, "reduction": reduction, **TVERSKY}
+    watched = tape.watch(place.array(x))
+    parts = [
+        place.call(name, watched[i], y[i], mask=mask[i], **options) for i in (slice(2), slice(2, 5))
+    ]
+    merged = rm.merge([rm.merge(parts[:1]), parts[1]])
+    gradient = place.numpy(tape.gradient(merged, watched))
+    assert_right(rng, name, float(merged), gradient, x, y, mask=mask, **options)
+    assert float(rm.merge(pickle.loads(pickle.dumps(parts)))) == pytest.approx(float(merged))
+
+
+def test_refusals():
+    x, y = np.zeros((2, 3)), [0, 1]
+    for options in (
+        {"reduction": "sum"},
+        {"reduction": "none"},
+        {"denominator": 2},
+        {"by_axis": 0},
+    ):
+        with pytest.raises(ValueError, match=f"dice_loss: .*{next(iter(options))}"):
+            rm.dice_loss(x, y, **options)
+    with pytest.raises(rm.ShapeError, match="at most 4096"):
+        rm.dice_loss(np.zeros((2, 4097)), y)
+    for other in (rm.cross_entropy(x, y), rm.dice_loss(x, y, smooth=1), rm.dice_loss(x[:, 1:], y)):
+        with pytest.raises(ValueError, match="same options"):
+            rm.merge([rm.dice_loss(x, y), other])
+
+
+@each_name
+@pytest.mark.parametrize("axis", [1, -1])
+def test_two_reads_and_one_write(emulated, rng, name, axis):
+    x, y, _ = map(emulated.array, sample(rng, name, (2, 21, 32, 21), axis=axis))
+    loss = emulated.call(name, x, y, axis=axis, grad=True, cross_entropy_weight=1)
+    assert emulated.emulator.bytes_read(x) == 2 * x.nbytes
+    assert emulated.emulator.bytes_written(loss.grad) == x.nbytes
+
+
+@each_name
+def test_a_few_bytes_a_position(rng, name):
+    x, y, mask = sample(rng, name, (2, 21, 128, 128))
+    getattr(rm, name)(x, y, axis=1, grad_out=x.copy())
+    tracemalloc.start()
+    getattr(rm, name)(x, y, axis=1, mask=mask, grad_out=x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 6 * y.size
