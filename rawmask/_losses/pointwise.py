@@ -186,6 +186,18 @@ def pointwise_loss(function: Callable[[float, float], tuple[float, float]]) -> C
     >>> float(cubic([2.0, 5.0], [0.0, -1.0], ignore_value=-1))
     8.0
     """
+    formula = users_formula(function)
+
+    def loss(
+        input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+    ) -> Loss:
+        task = task_for(formula, {"ignore_value": ignore_value})
+        return evaluate(task, {"input": input, "target": target}, options)
+
+    return imitating(function, loss)
+
+
+def users_formula(function: Any) -> Formula:
     function = getattr(function, "py_func", function)  # it may be wrapped by numba.njit
     if not inspect.isfunction(function):
         raise TypeError(f"pointwise_loss needs a Python function, not {type(function).__name__}.")
@@ -195,15 +207,11 @@ def pointwise_loss(function: Callable[[float, float], tuple[float, float]]) -> C
         raise TypeError(
             f"pointwise_loss: {function.__name__} must take two scalars, the input and the target."
         ) from None
-    formula = Formula(function.__name__, "pointwise", "user", function=function)
+    return Formula(function.__name__, "pointwise", "user", function=function)
 
-    def loss(
-        input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
-    ) -> Loss:
-        task = task_for(formula, {"ignore_value": ignore_value})
-        return evaluate(task, {"input": input, "target": target}, options)
 
-    # Not functools.wraps, after which help() would show the scalar function's signature.
+def imitating(function: Any, loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Not functools.wraps, after which help() would show the scalar function's signature."""
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(loss, attribute, getattr(function, attribute))
     return loss

@@ -131,7 +131,7 @@ class Projection:
         """Which rows and which classes have a gradient. The others' stays 0 even for a NaN."""
         rows = self.labels != MASKED
         classes = self.by_class.get("class_mask", self.xp.ones(self.layer.classes, bool)) != 0
-        return rows.reshape(self.layer.input.shape[:-1]), classes & rows.any()
+        return self.xp.asarray(rows.reshape(self.layer.input.shape[:-1])), classes & rows.any()
 
     def scale(self, gradients: dict[str, Array], upstream: Any) -> None:
         """Multiply in place."""

@@ -7,13 +7,20 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rawmask._problem.catalogue import CATALOGUE
-from rawmask._problem.options import MEANS
-from rawmask._problem.record import PARAMETER_ARRAYS
+from rawmask._losses.classes import TokenStats
+from rawmask._losses.layer import FACTORS, TEACHERS
+from rawmask._losses.overlaps import Dice
+from rawmask._losses.result import mean_value
+from rawmask._problem.catalogue import Formula
+from rawmask._problem.options import MEANS, unknown_option
+from rawmask._problem.record import CORRECT, TOTAL, WEIGHT
 from rawmask.torch import _operators as operators
+from rawmask.torch._conventions import is_autocast
+from rawmask.torch._passes import FORMULAS, real_dtype
 
-_OPTIONS = ("mask", "sample_weight", "denominator", "empty", "backend", "group")
-_COUNTING = ("ignore_index", "ignore_value", "reduction")
+OPTIONS = ("mask", "sample_weight", "denominator", "empty", "backend", "group", "by_axis")
+_COUNTED = ("target", "mask", "sample_weight", "class_weight")
+_COUNTING = ("ignore_index", "ignore_value", "reduction", "words")
 
 
 def require_tensors(name: str, **arguments: Any) -> None:
@@ -28,118 +35,152 @@ def require_tensors(name: str, **arguments: Any) -> None:
 def run(name: str, input: Tensor, own: dict[str, Any], options: dict[str, Any]) -> Tensor:
     """`own` holds the loss's own arguments, and `options` the keywords that all losses take."""
     require_tensors(name, input=input, target=own.get("target", input))
-    _refuse_forward_mode(name, input, *own.values(), *options.values())
-    if "axis" in own:
-        input, own = _with_classes_last(input, own)
-    constants, settings, factor = _prepare(name, input, own, options)
-    value = operators.apply(name, input, constants, settings)
-    return value if factor == 1 else value * factor
-
-
-def run_linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None, own: dict[str, Any], options: dict[str, Any]
-) -> Tensor:
-    name = "linear_cross_entropy"
-    _refuse_forward_mode(name, input, weight, bias, *own.values(), *options.values())
-    max_kept = own.pop("max_kept")  # it may change with every batch, so it is no setting
-    constants, settings, factor = _prepare(name, input, own, options)
-    # A reduced loss's gradients are computed with it, while each chunk's logits exist.
-    eager = torch.is_grad_enabled() and own["reduction"] != "none"
-    wanted = [eager and x is not None and x.requires_grad for x in (input, weight, bias)]
-    value, *_ = operators.linear_loss(
-        input,
-        weight,
-        bias,
-        operators.in_order(constants),
-        operators.encode(settings),
-        wanted,
-        None,
-        max_kept,
-    )
-    return value if factor == 1 else value * factor
-
-
-def _with_classes_last(input: Tensor, own: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-    """Undo a `logits.transpose(1, 2)`, so that the gradient gets contiguous rows too."""
-    axis, target = own["axis"], own["target"]
-    is_valid = axis is not None and -input.dim() <= axis < input.dim()
-    if not is_valid or axis % input.dim() == input.dim() - 1 or input.stride(axis) != 1:
-        return input, own
-    if target.shape == input.shape:
-        target = target.movedim(axis, -1)
-    return input.movedim(axis, -1), own | {"target": target, "axis": -1}
-
-
-def _refuse_forward_mode(name: str, *arguments: Any) -> None:
-    """PyTorch would give a custom operator's result a tangent of 0, without a word."""
-    if torch.compiler.is_compiling() or forward_ad._current_level < 0:
-        return
-    for argument in arguments:
-        if isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None:
-            raise NotImplementedError(f"{name} has no forward-mode derivative. Use backward().")
-
-
-def _prepare(
-    name: str, input: Tensor, own: dict[str, Any], options: dict[str, Any]
-) -> tuple[dict[str, Tensor], dict[str, Any], int]:
-    """The operator's tensors and settings, and what to multiply its value by."""
     for option in options:
-        if option not in _OPTIONS:
-            raise TypeError(f"{name}: unknown option {option!r}. It takes {', '.join(_OPTIONS)}.")
+        if option not in OPTIONS or (option == "by_axis" and "linear_weight" in own):
+            raise TypeError(f"{name}: {unknown_option(option, set(OPTIONS) - {option})}")
     arguments = own | options
-    group, uncounted = arguments.pop("group", None), arguments.pop("uncounted_weight", None)
-    tensors = {}
-    for key in operators.CONSTANTS:
-        if (value := arguments.pop(key, None)) is not None:
-            tensors[key] = _constant(name, key, value, input)
-    reduction, factor = arguments["reduction"], 1
+    if forward_ad._current_level >= 0:
+        _refuse_forward_mode(name, input, *arguments.values())
+    if hasattr(input, "device_mesh") or hasattr(own.get("linear_weight"), "device_mesh"):
+        from rawmask.torch._sharded import run_on_dtensors  # which loads torch.distributed
+
+        return run_on_dtensors(run_locally, name, input, arguments)
+    return run_locally(name, input, arguments)
+
+
+def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """This takes `arguments` apart."""
+    formula, group = FORMULAS[name], arguments.pop("group", None)
+    if "axis" in arguments and formula.kind != "pointwise":
+        input = _with_classes_last(input, arguments)
+    factors = _factors(input, arguments) if "linear_weight" in arguments else None
+    max_kept = arguments.pop("max_kept", None)  # it may change with every batch, so is no setting
+    tensors, settings = {}, {}
+    for key, value in arguments.items():
+        if key not in operators.CONSTANTS:
+            settings[key] = value.item() if isinstance(value, Tensor) else value
+        elif value is not None:
+            tensors[key] = constant(name, key, value, input, key == formula.second_input)
+    reduction, has_table = (
+        settings["reduction"],
+        formula.has_overlaps or settings.get("by_axis") is not None,
+    )
 
     if group is not None and (reduction == "none" or "denominator" in tensors):
         raise ValueError(f"{name}: group= goes with neither reduction='none' nor denominator=.")
-    if uncounted is not None and reduction == "sequence_mean":
-        raise ValueError(
-            f"{name}: with reduction='sequence_mean', pass sample_weight=, not weight=."
-        )
-    needs_own_divisor = group is not None or uncounted is not None
-    if needs_own_divisor and reduction in MEANS and "denominator" not in tensors:
-        tensors["denominator"] = _count(name, input, tensors, arguments)
-    if group is not None:
-        # DistributedDataParallel averages the ranks' gradients, which this undoes.
-        factor = torch.distributed.get_world_size(group)
-        if reduction in MEANS:
-            torch.distributed.all_reduce(tensors["denominator"], group=group)
-    if uncounted is not None:
-        weight, counted = _constant(name, "weight", uncounted, input), tensors.get("sample_weight")
-        tensors["sample_weight"] = weight if counted is None else weight * counted
-    return tensors, arguments, factor
+    if group is not None and reduction in MEANS and not has_table:
+        tensors["denominator"] = _count(formula, input, tensors, settings)
+        torch.distributed.all_reduce(tensors["denominator"], group=group)
+    if factors:
+        value = operators.apply_linear(name, factors, tensors, settings, max_kept)
+    else:
+        value = operators.apply(name, input, tensors, settings)
+    if has_table:
+        finish = _dice if formula.has_overlaps else _by_axis
+        value = finish(formula, value, tensors, settings, group).to(real_dtype(input.dtype))
+    # DistributedDataParallel averages the ranks' gradients, which this undoes.
+    return value if group is None else value * torch.distributed.get_world_size(group)
 
 
-def _constant(name: str, key: str, value: Any, input: Tensor) -> Any:
+def as_token_stats(planes: Tensor) -> TokenStats:
+    outcome = planes[-1].detach()
+    return TokenStats(planes[0], planes[1], outcome == CORRECT, outcome != 0)
+
+
+def _with_classes_last(input: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """Undo a `logits.transpose(1, 2)`, so that the gradient gets contiguous rows too."""
+    axis = arguments["axis"]
+    is_valid = isinstance(axis, int) and -input.dim() <= axis < input.dim()
+    if not is_valid or axis % input.dim() == input.dim() - 1 or input.stride(axis) != 1:
+        return input
+    if arguments["target"].shape != input.shape and arguments["target"].dim() == input.dim():
+        return input  # an error, whose message should show the caller's shapes
+    for key in ("target", "class_mask"):
+        if (x := arguments.get(key)) is not None and (x := torch.as_tensor(x)).dim() == input.dim():
+            arguments[key] = x.to(input.device).movedim(axis, -1)
+    arguments["axis"] = -1
+    return input.movedim(axis, -1)
+
+
+def _factors(input: Tensor, arguments: dict[str, Any]) -> list[Any]:
+    """A linear form's differentiable tensors. Under autocast, all its layers are cast."""
+    arguments["input"] = input
+    for key in FACTORS + TEACHERS if is_autocast(input) else ():
+        if (x := arguments.get(key)) is not None and x.dtype != torch.float64:
+            arguments[key] = x.to(torch.get_autocast_dtype(input.device.type))
+    return [arguments.pop(key) for key in FACTORS]
+
+
+def _refuse_forward_mode(name: str, *arguments: Any) -> None:
+    """PyTorch would give a custom operator's result a tangent of 0, without a word.
+
+    The compiler does not always see a tangent, so there any forward-mode context counts.
+    """
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    if torch.compiler.is_compiling() or any(
+        forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise NotImplementedError(f"{name} has no forward-mode derivative. Use backward().")
+
+
+def constant(
+    name: str, key: str, value: Any, input: Tensor, is_differentiable: bool = False
+) -> Any:
+    """An argument as a tensor beside the input."""
     if not isinstance(value, Tensor):
         if isinstance(value, int | float | np.number):  # a fill, so the host need not wait
-            if value < 0:
-                raise ValueError(f"{name}: {key} is {value}; expected 0 or more.")
-            return input.new_full([], value, dtype=torch.float64)
+            if not (0 <= value < float("inf")):
+                raise ValueError(f"{name}: {key} is {value}; expected a finite number, 0 or more.")
+            return input.new_zeros([], dtype=torch.float64) + value  # which compiles for any value
         # Through NumPy, because PyTorch would round a list of floats to float32.
         value = np.array(value) if isinstance(value, list | tuple) else value
         return torch.as_tensor(value, device=input.device)
-    if value.requires_grad and torch.is_grad_enabled() and key != "mask":
-        raise TypeError(
-            f"{name}: {key} requires a gradient, but rawmask has none for it. Pass {key}.detach()."
-        )
+    if value.requires_grad and not is_differentiable:
+        if torch.is_grad_enabled() and key not in ("mask", "class_mask"):
+            raise TypeError(
+                f"{name}: {key} requires a gradient, but rawmask has none for it. Pass {key}.detach()."
+            )
+        value = value.detach()
     if value.dim() == 0 and value.is_cpu and not input.is_cpu:  # as in PyTorch, that is a number
-        return input.new_zeros([], dtype=value.dtype) + value.detach()
-    return value.detach() if value.requires_grad else value
+        return input.new_zeros([], dtype=value.dtype) + value
+    return value
 
 
-def _count(name: str, input: Tensor, tensors: dict[str, Any], arguments: dict[str, Any]) -> Tensor:
-    target = tensors.get("target", input.detach())
-    if CATALOGUE[name].is_soft:  # only the positions' shape matters
-        target = target.select(arguments["axis"], 0)
-    counted = tensors | {"target": target} | dict.fromkeys(PARAMETER_ARRAYS)
-    settings = {"ignore_index": None} | {
-        key: arguments[key] for key in _COUNTING if key in arguments
-    }
-    return operators.denominator(
-        operators.in_order(counted), operators.encode(settings), input.detach()
-    )
+def _count(
+    formula: Formula, input: Tensor, tensors: dict[str, Any], settings: dict[str, Any]
+) -> Tensor:
+    target = tensors.get("target", input).detach()
+    if formula.kind in ("soft targets", "pairs"):  # only the positions' shape matters
+        target = target.select(settings.get("axis", -1), 0)
+    counted = {key: x for key, x in tensors.items() if key in _COUNTED} | {"target": target}
+    counting = {key: x for key, x in settings.items() if key in _COUNTING}
+    return operators.count(counted, {"ignore_index": None} | counting)
+
+
+def _over_ranks(x: Tensor, group: Any) -> Tensor:
+    if group is not None:
+        torch.distributed.all_reduce(x := x.detach().clone(), group=group)
+    return x.detach()
+
+
+def _by_axis(formula: Formula, table: Tensor, tensors: Any, settings: Any, group: Any) -> Tensor:
+    total = table[0, TOTAL]
+    if settings["reduction"] == "sum":
+        return total
+    given = tensors.get("denominator")
+    divisor = _over_ranks(table[0, WEIGHT], group) if given is None else given.reshape(())
+    return mean_value(total, divisor, settings.get("empty", 0.0), torch.where)
+
+
+def _dice(formula: Formula, table: Tensor, tensors: Any, settings: Any, group: Any) -> Tensor:
+    """With a group, this rank's share of the whole batch's loss."""
+    dice = Dice(formula.has_labels, *(settings[x.name] for x in formula.parameters))
+    empty, is_pooled = settings.get("empty", 0.0), settings["reduction"] == "mean"
+    if group is not None and is_pooled:
+        table = _over_ranks(table, group) + (table - table.detach()).nan_to_num(0.0)
+    losses, kept = dice.losses(table, torch.where)
+    samples = _over_ranks((kept != 0).sum(), None if is_pooled else group)
+    value = mean_value(losses.sum(), samples, empty, torch.where)
+    if group is not None and is_pooled:  # each rank has all of the value, but its own gradient
+        return value - value.detach() * (1 - 1 / torch.distributed.get_world_size(group))
+    return value

@@ -1,7 +1,8 @@
 """How autograd and `torch.compile` see a loss: as a custom operator, or as a lighter `Function`.
 
 An operator's arguments must be tensors or plain values, so the options that are not tensors
-travel as `settings`: JSON text, which a compiled graph holds as a constant.
+travel as `settings`: JSON text, which a compiled graph holds as a constant. A number that changes
+from call to call travels in a tensor instead, so that it needs no new graph.
 """
 
 import functools
@@ -10,27 +11,55 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 import rawmask as rm
-from rawmask._problem.record import PARAMETER_ARRAYS
+from rawmask._losses.calls import REFUSALS
+from rawmask._losses.layer import TEACHERS
+from rawmask._losses.projection import spread
+from rawmask._problem.record import INPUTS, STATS
 from rawmask.torch import _bridge as bridge
-from rawmask.torch._passes import Arguments, LossOnTensors, Tensors, linear, outputs_of, real_dtype
+from rawmask.torch._passes import (
+    FORMULAS,
+    Arguments,
+    LossOnTensors,
+    Tensors,
+    in_users_words,
+    linear,
+    outputs_of,
+    real_dtype,
+)
 
-CONSTANTS = ("target", "mask", "sample_weight", "class_weight", *PARAMETER_ARRAYS, "denominator")
+CONSTANTS = (*(x for x in INPUTS if x not in ("input", "upstream")), *TEACHERS, "numbers")
 Constants = list[Tensor | None]  # in that order
 _PLAIN = {Tensor, torch.nn.Parameter}
 
 
-def apply(name: str, input: Tensor, constants: Tensors, arguments: Arguments) -> Tensor:
-    for_backward = input.requires_grad and torch.is_grad_enabled()
-    if not _runs_at_once(input, *constants.values()):
-        return loss(name, input, in_order(constants), encode(arguments), for_backward)[0]
-    passes = LossOnTensors(name, arguments, "denominator" in constants)
+def apply(name: str, input: Tensor, tensors: Tensors, arguments: Arguments) -> Tensor:
+    key = FORMULAS[name].second_input or ""
+    second = tensors[key] if key in tensors and tensors[key].requires_grad else None
+    for_backward = (input.requires_grad or second is not None) and torch.is_grad_enabled()
+    if not _runs_at_once(input, *tensors.values()):
+        constants = {k: x for k, x in tensors.items() if second is None or k != key}
+        return loss(name, input, second, *encode(constants, arguments), for_backward)[0]
+    passes = LossOnTensors(name, arguments, "denominator" in tensors)
     if for_backward:
-        return _EagerLoss.apply(input, (passes, constants, arguments))
-    (value,) = passes.forward({"input": input, **constants}, False).values()
+        return _EagerLoss.apply(input, second, (passes, tensors))
+    (value,) = passes.forward({"input": input, **tensors}, False).values()
     return value
+
+
+def apply_linear(
+    name: str, factors: list[Any], tensors: Tensors, arguments: Arguments, max_kept: int | None
+) -> Tensor:
+    # A reduced loss's gradients are computed with it, while each chunk's logits exist.
+    eager = torch.is_grad_enabled() and arguments["reduction"] != "none"
+    wanted = [eager and x is not None and x.requires_grad for x in factors]
+    return linear_loss(*factors, *encode(tensors, arguments), wanted, None, max_kept, name)[0]
+
+
+def count(tensors: Tensors, arguments: Arguments) -> Tensor:
+    return denominator(*encode(tensors, arguments), tensors["target"])
 
 
 def _runs_at_once(*tensors: Tensor) -> bool:
@@ -47,46 +76,68 @@ def _runs_at_once(*tensors: Tensor) -> bool:
 
 class _EagerLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, rest: tuple[LossOnTensors, Tensors, Arguments]) -> Tensor:
-        passes, constants, arguments = rest
-        tensors = {"input": input, **constants}
+    def forward(
+        ctx: Any, input: Tensor, second: Tensor | None, rest: tuple[LossOnTensors, Tensors]
+    ) -> Tensor:
+        passes, tensors = rest[0], {"input": input, **rest[1]}
         saved = passes.forward(tensors, True)
         value = saved.pop(next(iter(saved)))
         ctx.save_for_backward(*tensors.values())
-        ctx.rest = passes, list(tensors), saved, arguments
+        ctx.rest = passes, list(tensors), saved, second is not None
         return value
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        passes, names, saved, arguments = ctx.rest
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        passes, names, saved, wants_second = ctx.rest
         tensors = dict(zip(names, ctx.saved_tensors, strict=True))
         # With create_graph, the operator's result refuses to be differentiated.
         if _runs_at_once(upstream) and not torch.is_grad_enabled():
-            return passes.backward(tensors, saved, upstream), None
-        constants, settings = in_order(tensors), encode(arguments)
-        return loss_backward(
-            passes.name, tensors["input"], constants, settings, list(saved.values()), upstream
-        ), None
+            gradients = passes.backward(tensors, saved, upstream, wants_second)
+        else:
+            second = tensors.pop(passes.task.formula.second_input) if wants_second else None
+            gradients = loss_backward(
+                passes.name,
+                tensors["input"],
+                second,
+                *encode(tensors, passes.arguments),
+                list(saved.values()),
+                upstream,
+            )
+        return gradients[0], gradients[1] if wants_second else None, None
 
 
-def in_order(tensors: Tensors) -> Constants:
-    return [tensors.get(name) for name in CONSTANTS]
-
-
-def _by_name(constants: Constants, **first: Tensor | None) -> Tensors:
-    tensors = first | dict(zip(CONSTANTS, constants, strict=True))
-    return {name: x for name, x in tensors.items() if x is not None}
-
-
-def encode(settings: Arguments) -> str:
+def encode(tensors: Tensors, settings: Arguments) -> tuple[Constants, str]:
     if torch.compiler.is_compiling():  # a number that changed between calls has become a symbol
-        settings = {name: _pinned(value) for name, value in settings.items()}
-    return _as_text(settings)
+        changing = [
+            k for k, x in settings.items() if isinstance(x, float) and not has_static_value(x)
+        ]
+        if changing:
+            zero = torch.zeros([], dtype=torch.float64, device="cpu")
+            tensors = tensors | {"numbers": torch.stack([zero + settings[k] for k in changing])}
+        settings = {k: _pinned(x) for k, x in settings.items() if k not in changing} | {
+            "numbers": changing
+        }
+    return [tensors.get(name) for name in CONSTANTS], _as_text(settings)
+
+
+def _decode(
+    constants: Constants, settings: str, **first: Tensor | None
+) -> tuple[Tensors, Arguments]:
+    given = dict(zip(CONSTANTS, constants, strict=True)) | {
+        k: x for k, x in first.items() if x is not None
+    }
+    tensors = {name: given[name] for name in (*first, *CONSTANTS) if given.get(name) is not None}
+    arguments = dict(_parse(settings))
+    if names := arguments.pop("numbers", None):
+        arguments |= dict(zip(names, tensors.pop("numbers").tolist(), strict=True))
+    return tensors, arguments
 
 
 def _pinned(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [_pinned(x) for x in value]
+    if isinstance(value, bool):
+        return value
     return guard_scalar(value) if isinstance(value, int | float) else value
 
 
@@ -95,72 +146,83 @@ def _as_text(settings: Arguments) -> str:
     return json.dumps(settings, default=lambda number: number.item())
 
 
-_decode = functools.lru_cache(maxsize=256)(json.loads)
+_parse = functools.lru_cache(maxsize=256)(json.loads)
+
+
+def _passes(
+    name: str, input: Tensor, second: Tensor | None, constants: Constants, settings: str
+) -> tuple[LossOnTensors, Tensors]:
+    tensors, arguments = _decode(constants, settings, input=input)
+    if second is not None:
+        tensors[FORMULAS[name].second_input or ""] = second
+    return LossOnTensors(name, arguments, "denominator" in tensors), tensors
 
 
 @torch.library.custom_op("rawmask::loss", mutates_args=())
 def loss(
-    name: str, input: Tensor, constants: list[Tensor | None], settings: str, for_backward: bool
+    name: str,
+    input: Tensor,
+    second: Tensor | None,
+    constants: list[Tensor | None],
+    settings: str,
+    for_backward: bool,
 ) -> list[Tensor]:
-    tensors = _by_name(constants, input=input)
-    passes = LossOnTensors(name, _decode(settings), "denominator" in tensors)
+    passes, tensors = _passes(name, input, second, constants, settings)
     return list(passes.forward(tensors, for_backward).values())
 
 
 @loss.register_fake
 def _(
-    name: str, input: Tensor, constants: Constants, settings: str, for_backward: bool
+    name: str, input: Tensor, second: Any, constants: Constants, settings: str, for_backward: bool
 ) -> list[Tensor]:
-    outputs = _outputs(input, settings, for_backward).values()
+    outputs = _outputs(name, input, settings, for_backward).values()
     return [input.new_empty(shape, dtype=dtype) for shape, dtype in outputs]
 
 
-def _outputs(input: Tensor, settings: str, for_backward: bool) -> dict[str, Any]:
-    arguments, is_on_host = _decode(settings), not input.is_meta and bridge.gpu_of(input) is None
-    return outputs_of(
-        input.shape,
-        input.dtype,
-        is_on_host,
-        arguments.get("axis"),
-        arguments["reduction"],
-        for_backward,
-    )
+def _outputs(name: str, input: Tensor, settings: str, for_backward: bool) -> dict[str, Any]:
+    arguments, is_on_host = _parse(settings), not input.is_meta and bridge.gpu_of(input) is None
+    chosen = (arguments.get(key) for key in ("axis", "by_axis", "reduction"))
+    return outputs_of(FORMULAS[name], input.shape, input.dtype, is_on_host, *chosen, for_backward)  # type: ignore[call-arg]
 
 
 @torch.library.custom_op("rawmask::loss_backward", mutates_args=())
 def loss_backward(
     name: str,
     input: Tensor,
+    second: Tensor | None,
     constants: list[Tensor | None],
     settings: str,
     saved: list[Tensor],
     upstream: Tensor,
-) -> Tensor:
-    tensors, (_, *names) = _by_name(constants, input=input), _outputs(input, settings, True)
-    passes = LossOnTensors(name, _decode(settings), "denominator" in tensors)
+) -> list[Tensor]:
+    passes, tensors = _passes(name, input, second, constants, settings)
+    _, *names = _outputs(name, input, settings, True)
     contiguous = {key: x.contiguous() for key, x in zip(names, saved, strict=True)}
-    return passes.backward(tensors, contiguous, upstream)
+    return passes.backward(tensors, contiguous, upstream, second is not None)
 
 
 @loss_backward.register_fake
-def _(name: str, input: Tensor, *_: Any) -> Tensor:
-    return input.new_empty(input.shape)
+def _(name: str, input: Tensor, second: Tensor | None, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (input, second) if x is not None]
 
 
 def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.name, input, constants, ctx.settings, _ = inputs
-    ctx.save_for_backward(input, *constants, *output[1:])
+    ctx.name, input, second, constants, ctx.settings, _ = inputs
+    ctx.save_for_backward(input, second, *constants, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_loss(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
-    input, *rest = ctx.saved_tensors
+    input, second, *rest = ctx.saved_tensors
     constants, saved = rest[: len(CONSTANTS)], rest[len(CONSTANTS) :]
+    arguments = ctx.name, input, second, constants, ctx.settings
     if not saved:  # a graph that was traced without gradients is now run with them
-        saved = loss(ctx.name, input.detach(), constants, ctx.settings, True)[1:]
-    gradient = loss_backward(ctx.name, input, constants, ctx.settings, saved, upstreams[0])
-    return None, gradient, _no_gradients(ctx, 2), None, None
+        with torch.no_grad():
+            saved = loss(*arguments, True)[1:]
+    gradients = loss_backward(*arguments, saved, upstreams[0])
+    of_second = None if second is None else gradients[1]
+    return None, gradients[0], of_second, _no_gradients(ctx, 3), None, None
 
 
 def _no_gradients(ctx: Any, index: int) -> Any:
@@ -174,9 +236,15 @@ loss.register_autograd(_differentiate_loss, setup_context=_save_loss)
 
 @torch.library.custom_op("rawmask::denominator", mutates_args=())
 def denominator(constants: list[Tensor | None], settings: str, neighbour: Tensor) -> Tensor:
-    with bridge.beside(neighbour):
-        arrays = bridge.arrays_of(_by_name(constants))
-        return bridge.tensor_of(rm.denominator(**arrays, **_decode(settings)), neighbour)
+    tensors, arguments = _decode(constants, settings)
+    options = {key: x for key, x in arguments.items() if key != "words"}
+    try:
+        with bridge.beside(neighbour):
+            return bridge.tensor_of(
+                rm.denominator(**bridge.arrays_of(tensors), **options), neighbour
+            )
+    except REFUSALS as error:
+        raise in_users_words(error, arguments) from None
 
 
 @denominator.register_fake
@@ -194,9 +262,10 @@ def linear_loss(
     wanted: list[bool],
     upstream: Tensor | None,
     max_kept: int | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tensors = _by_name(constants, input=input, linear_weight=linear_weight, linear_bias=linear_bias)
-    return tuple(linear(tensors, _decode(settings), wanted, upstream, max_kept))
+    name: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    factors = {"input": input, "linear_weight": linear_weight, "linear_bias": linear_bias}
+    return tuple(linear(name, *_decode(constants, settings, **factors), wanted, upstream, max_kept))
 
 
 @linear_loss.register_fake
@@ -209,16 +278,21 @@ def _(
     wanted: list[bool],
     upstream: Any,
     max_kept: int | None,
+    name: str,
 ) -> tuple[Tensor, ...]:
-    shapes = [input.shape[:-1] if _decode(settings)["reduction"] == "none" else []]
-    matrices = input, linear_weight, linear_bias
-    shapes += [x.shape if is_wanted else [0] for x, is_wanted in zip(matrices, wanted, strict=True)]
+    rows, matrices = tuple(input.shape[:-1]), (input, linear_weight, linear_bias)
+    planes = (len(STATS),) * FORMULAS[name].has_entropy
+    shapes = [planes + rows if _parse(settings)["reduction"] == "none" else ()]
+    shapes += [
+        x.shape if is_wanted else (0,) for x, is_wanted in zip(matrices, wanted, strict=True)
+    ]
     real = real_dtype(*(x.dtype for x in matrices if x is not None))
-    return tuple(input.new_empty(shape, dtype=real) for shape in shapes)
+    reached = [input.new_empty(x, dtype=torch.bool) for x in (rows, linear_weight.shape[:1])]
+    return *(input.new_empty(shape, dtype=real) for shape in shapes), *reached
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *matrices, constants, ctx.settings, wanted, _, ctx.max_kept = inputs
+    *matrices, constants, ctx.settings, wanted, _, ctx.max_kept, ctx.name = inputs
     ctx.dtypes = [None if x is None else x.dtype for x in matrices]
     ctx.has_gradients = any(wanted)
     ctx.save_for_backward(*(output[1:] if ctx.has_gradients else (*matrices, *constants)))
@@ -229,18 +303,21 @@ def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) 
 def _differentiate_linear(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Any, ...]:
     saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
     if torch.is_grad_enabled():
-        raise RuntimeError("linear_cross_entropy has no second derivative: leave create_graph off.")
+        raise RuntimeError(f"{ctx.name} has no second derivative: leave create_graph off.")
     if ctx.has_gradients:
-        gradients = [x * upstream for x in saved]
+        factors = spread(torch, upstream, *saved[3:])
+        gradients = [
+            x * factor if x.numel() else x for x, factor in zip(saved[:3], factors, strict=True)
+        ]
     else:
         gradients = linear_loss(
-            *saved[:3], list(saved[3:]), ctx.settings, wanted, upstream, ctx.max_kept
-        )[1:]
+            *saved[:3], list(saved[3:]), ctx.settings, wanted, upstream, ctx.max_kept, ctx.name
+        )[1:4]
     cast = (
         x.to(dtype) if is_wanted else None
         for x, dtype, is_wanted in zip(gradients, ctx.dtypes, wanted, strict=True)
     )
-    return *cast, _no_gradients(ctx, 3), None, None, None, None
+    return *cast, _no_gradients(ctx, 3), None, None, None, None, None
 
 
 linear_loss.register_autograd(_differentiate_linear, setup_context=_save_linear)

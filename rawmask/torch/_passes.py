@@ -2,26 +2,31 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rawmask._arrays.errors import BackendError
+from rawmask._arrays.errors import BackendError, DataError, warn
 from rawmask._backends import Backend, choose_backend, saved_arrays
-from rawmask._losses.calls import REFUSALS, named
+from rawmask._losses import tables
+from rawmask._losses.calls import REFUSALS, named, warn_of_traps
 from rawmask._losses.layer import FACTORS
 from rawmask._losses.linear_call import LinearCall
 from rawmask._problem.call import Call, Described, describe
-from rawmask._problem.catalogue import CATALOGUE, Task, task_for
+from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Formula, Task, task_for, variant
 from rawmask._problem.options import VALUE_OPTIONS, Settings, check_options
-from rawmask._problem.record import MAX_AXES, WORD_OF
+from rawmask._problem.record import INDEX_FIELDS, MAX_AXES, OVERLAPS, STATS, TOTAL, WORD_OF
 from rawmask.torch import _bridge as bridge
 
 Tensors = dict[str, Tensor]  # by their names in the CALL record
 Arguments = Mapping[str, Any]  # all that are no tensors
 
+FORMULAS = dict(CATALOGUE)  # and those of users
+
+_OPTIONS = VALUE_OPTIONS | {"by_axis"}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
@@ -29,25 +34,40 @@ def real_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float32 if _FLOATS - {torch.float64} >= set(dtypes) else torch.float64
 
 
+def register(formula: Formula) -> str:
+    """An operator's arguments are plain values, so a user's formula goes by a name of its own."""
+    name = formula.loss
+    while name in FORMULAS:
+        name += "'"
+    FORMULAS[name] = formula
+    return name
+
+
 def outputs_of(
+    formula: Formula,
     shape: Sequence[int],
     dtype: torch.dtype,
     is_on_host: bool,
     axis: int | None,
+    by_axis: int | None,
     reduction: str,
     for_backward: bool,
 ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    """For such an input: the shape and type of the value, and of what a backward pass needs."""
+    """For such an input: the shape and type of the result, and of what a backward pass needs."""
     positions, real = list(shape), real_dtype(dtype)
-    classes = 0 if axis is None else positions.pop(axis)
-    outputs: dict[str, Any] = (
-        {"values": (tuple(positions), real)} if reduction == "none" else {"value": ((), real)}
-    )
+    classes = 0 if axis is None or formula.kind == "pointwise" else positions.pop(axis)
+    sequences = positions[0] if reduction == "sequence_mean" else None
+    outputs: dict[str, Any] = {"value": ((), real)}
+    if formula.has_overlaps:
+        samples, sequences = 1 if sequences is None else sequences, None
+        outputs = {"table": ((samples, OVERLAPS, shape[axis or 0]), torch.float64)}
+    elif by_axis is not None:
+        outputs = {"table": ((1, INDEX_FIELDS, positions[by_axis]), torch.float64)}
+    elif reduction == "none":
+        outputs = {"values": ((len(STATS),) * formula.has_entropy + tuple(positions), real)}
     if for_backward:
-        sequences = positions[0] if reduction == "sequence_mean" else None
-        saved = saved_arrays(
-            math.prod(positions), classes, sequences, bridge.numpy_dtype(real), is_on_host, 4
-        )
+        size, kind = math.prod(positions), bridge.numpy_dtype(real)
+        saved = saved_arrays(size, classes, sequences, kind, is_on_host, formula.saved_fields)
         outputs |= {name: ((n,), bridge.torch_dtype(kind)) for name, (n, kind) in saved.items()}
     return outputs
 
@@ -55,43 +75,104 @@ def outputs_of(
 _cached_outputs = functools.lru_cache(maxsize=512)(outputs_of)  # a symbolic shape has no hash
 
 
+def in_users_words(error: Exception, arguments: Arguments, name: str | None = None) -> Exception:
+    """PyTorch's `weight`, for one, has another name inside."""
+    if name and type(error) is not DataError:
+        named(name, error)
+    for ours, theirs in arguments.get("words", {}).items():
+        if re.search(rf"\b{ours}\b(?!=)", str(error)):
+            error.args = (re.sub(rf"\b{ours}\b(?!=)", theirs, str(error)),)
+    return error
+
+
 class LossOnTensors:
     """A loss with its checked arguments. The backends get nothing but the tensors' addresses."""
 
     def __init__(self, name: str, arguments: Arguments, has_denominator: bool) -> None:
+        self.name, self.arguments, formula = name, arguments, FORMULAS[name]
         try:
-            self.name, self.task = name, task_for(CATALOGUE[name], arguments)
-            self.settings = _settings(arguments, has_denominator)
+            task, self.settings = (
+                task_for(formula, arguments),
+                _settings(arguments, has_denominator),
+            )
+            if formula.is_soft and arguments.get("label_smoothing"):
+                smoothing = PARAMETERS["label_smoothing"].checked(arguments["label_smoothing"])
+                task = task._replace(parameters=(smoothing,))
+            if self.settings.by_axis is not None or formula.has_overlaps:
+                task = tables.checked(task, self.settings, has_denominator)
         except REFUSALS as error:
-            raise named(name, error) from None
+            raise in_users_words(error, arguments, name) from None
+        self.task = task
 
     def forward(self, tensors: Tensors, for_backward: bool) -> Tensors:
-        """The value first, and then what a backward pass needs."""
-        input = tensors["input"]
-        call, backend = self._call(tensors)
-        kind = input.shape, input.dtype, backend.name == "cpu", self.task.axis
+        """The result first, and then what a backward pass needs."""
+        input, task, settings = tensors["input"], self.task, self.settings
+        call, backend = self._call(task, tensors)
+        if call.problem.warning or settings.reduction == "sequence_mean":
+            weights = (
+                call.arrays.get("sample_weight") if settings.reduction == "sequence_mean" else None
+            )
+            is_readable = weights is not None and backend.name == "cpu"
+            warn_of_traps(self.name, call, bridge.array_of(weights) if is_readable else None)
+        if warning := self.arguments.get("warning"):
+            warn(f"{self.name}: {warning}")
+        kind = task.formula, input.shape, input.dtype, backend.name == "cpu"
+        axes = task.by_axis if task.axis is None else task.axis, settings.by_axis
         outputs = {}
         for name, (shape, dtype) in _cached_outputs(
-            *kind, self.settings.reduction, for_backward
+            *kind, *axes, settings.reduction, for_backward
         ).items():
             outputs[name] = input.new_empty(shape, dtype=dtype)
         _attach(call, outputs)
-        with bridge.beside(input):
-            backend.forward(call, False, for_backward)
+        try:
+            with bridge.beside(input):
+                if "table" in outputs:
+                    call.attach("table", bridge.array_of(outputs["table"].zero_()))
+                backend.forward(call, False, for_backward)
+        except DataError as error:
+            raise in_users_words(error, self.arguments) from None
         return outputs
 
-    def backward(self, tensors: Tensors, saved: Tensors, upstream: Tensor) -> Tensor:
-        """One launch, which counts nothing."""
+    def backward(
+        self, tensors: Tensors, saved: Tensors, upstream: Tensor, wants_second: bool
+    ) -> list[Tensor]:
+        """The input's gradient, and perhaps the `second_input`'s. One launch, which counts nothing."""
+        task, formula, input = self.task, self.task.formula, tensors["input"]
+        if formula.has_overlaps:
+            saved = saved | {"table": upstream.to(real_dtype(input.dtype)).contiguous()}
+        elif task.by_axis is not None:
+            positions = input.dim() - (task.axis is not None)
+            shape = [
+                upstream.shape[2] if i == task.by_axis % positions else 1 for i in range(positions)
+            ]
+            tensors = tensors | {"upstream": upstream[0, TOTAL].reshape(shape)}
+        else:
+            tensors = tensors | {"upstream": upstream}
+        if not wants_second:
+            return [self._gradient(task, tensors, saved)]
+        if formula.kind == "pairs":  # which is symmetric
+            swapped = tensors | {"input": tensors["target"], "target": input}
+            return [self._gradient(task, x, saved) for x in (tensors, swapped)]
+        second, values = (
+            tensors[formula.second_input or ""],
+            input.new_empty(input.shape, dtype=real_dtype(input.dtype)),
+        )
+        task = task._replace(formula=variant(formula, second_gradient=True))
+        gradient = self._gradient(task, tensors, saved | {"values": values})
+        return [gradient, values.sum_to_size(second.shape).to(second.dtype)]
+
+    def _gradient(self, task: Task, tensors: Tensors, saved: Tensors) -> Tensor:
         input = tensors["input"]
-        gradient = torch.empty_like(input, memory_format=torch.contiguous_format)
-        call, backend = self._call({**tensors, "upstream": upstream, "gradient": gradient})
+        dtype = input.dtype if input.dtype in _FLOATS else torch.float64
+        gradient = torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
+        call, backend = self._call(task, {**tensors, "gradient": gradient})
         _attach(call, saved)
         with bridge.beside(input):
             backend.backward(call)
         return gradient
 
-    def _call(self, tensors: Tensors) -> tuple[Call, Backend]:
-        task, gpu, specs, loadable = self.task, bridge.gpu_of(tensors["input"]), [], {}
+    def _call(self, task: Task, tensors: Tensors) -> tuple[Call, Backend]:
+        gpu, specs, loadable = bridge.gpu_of(tensors["input"]), [], {}
         if task.sentinels and "target" not in tensors:  # without a target, the input holds them
             tensors = {**tensors, "target": tensors["input"]}
         try:
@@ -110,18 +191,18 @@ class LossOnTensors:
             call = Call(_describe(task, self.settings.reduction, *specs), self.settings, {})
             backend = choose_backend(self.settings.backend, gpu is None, task.formula)
         except REFUSALS as error:
-            raise named(self.name, error) from None
+            raise in_users_words(error, self.arguments, self.name) from None
         call.has_denominator = "denominator" in tensors
         _attach(call, loadable)
         return call, backend
 
 
 def _settings(arguments: Arguments, has_denominator: bool) -> Settings:
-    return check_options(_options(arguments, () if has_denominator else None), VALUE_OPTIONS, {})
+    return check_options(_options(arguments, () if has_denominator else None), _OPTIONS, {})
 
 
 def _options(arguments: Arguments, denominator: Any) -> dict[str, Any]:
-    options = {name: arguments[name] for name in VALUE_OPTIONS.intersection(arguments)}
+    options = {name: arguments[name] for name in _OPTIONS.intersection(arguments)}
     return options if denominator is None else options | {"denominator": denominator}
 
 
@@ -152,27 +233,31 @@ def _attach(call: Call, tensors: Tensors) -> None:
 
 
 def linear(
+    name: str,
     tensors: Tensors,
     arguments: Arguments,
     wanted: Sequence[bool],
     upstream: Tensor | None,
     max_kept: int | None,
 ) -> list[Tensor]:
-    """The loss, and the `wanted` factors' gradients in at least float32. The others are empty."""
-    input, task = tensors["input"], task_for(CATALOGUE["cross_entropy"], arguments)
+    """The loss; the `wanted` factors' gradients, or empty tensors; and what those reach."""
+    input = tensors["input"]
+    names = [key for key, is_wanted in zip(FACTORS, wanted, strict=True) if is_wanted]
     with bridge.beside(input):
         arrays = bridge.arrays_of(tensors)
         options = _options(arguments, arrays.pop("denominator", None))
-        call = LinearCall(
-            task, arrays, options, max_kept, functools.partial(bridge.multiply, input)
-        )
-        names = [name for name, is_wanted in zip(FACTORS, wanted, strict=True) if is_wanted]
-        loss, gradients = call.run(names, None if upstream is None else bridge.array_of(upstream))
+        try:
+            task, multiply = (
+                task_for(CATALOGUE[name], arguments),
+                functools.partial(bridge.multiply, input),
+            )
+            call = LinearCall(task, arrays, options, max_kept, multiply)
+            loss, gradients = call.run(
+                names, None if upstream is None else bridge.array_of(upstream)
+            )
+        except REFUSALS as error:
+            raise in_users_words(error, arguments) from None
         value = bridge.tensor_of(loss.value, input)
-        return [
-            value,
-            *(
-                bridge.tensor_of(gradients[name], input) if name in names else value.new_empty(0)
-                for name in FACTORS
-            ),
-        ]
+        found = {key: bridge.tensor_of(x, input) for key, x in gradients.items()}
+        reached = [bridge.tensor_of(x, input) for x in call.projection.reached()]
+        return [value, *(found.get(key, value.new_empty(0)) for key in FACTORS), *reached]

@@ -22,6 +22,7 @@ MAY_IMPORT = {
     "_losses": CORE,
     "torch": CORE | {""},
     "_cli": CORE | {""},
+    "transformers": {"_arrays", "torch"},
 }
 INTERNALS = {"_backends/jit/cpu_internals.py", "_backends/numba_cuda/internals.py"}
 

@@ -10,6 +10,7 @@ import pytest
 
 import rawmask as rm
 from rawmask._backends import load_backend
+from rawmask._problem.catalogue import CATALOGUE
 from tests import backends, reference
 from tests.table import LOSSES, each
 
@@ -69,6 +70,15 @@ CALLS = {
         lambda: ([torch.randn(4, 301)[1:, 1:]], [labels(3)], {}),
         lambda: ([torch.randn(2, 4, 4, 5).permute(0, 3, 1, 2)], [labels(2, 4, 4)], {}),
         lambda: ([torch.randn(2, 130, 4)], [labels(2, 4)], {}),
+    ],
+    "nll_loss": [
+        lambda: ([torch.randn(3, 5, 4)], [labels(3, 4), unit(5)], {}),
+        lambda: ([torch.randn(5)], [torch.tensor([2])], {}),
+    ],
+    "smooth_l1_loss": [lambda: ([torch.randn(4, 3), unit(4, 3)], [], {"beta": 0.5})],
+    "gaussian_nll_loss": [
+        lambda: ([torch.randn(4, 3)], [unit(4, 3), unit(4)], {"full": True, "eps": 0.3}),
+        lambda: ([torch.randn(4, 3)], [unit(4, 3), 2.0], {}),
     ],
     "linear_cross_entropy": [
         lambda: (
@@ -256,24 +266,22 @@ def test_opcheck(device, reduction):
     x = torch.randn(9, 5, requires_grad=True)
     w = torch.randn(5, 5, requires_grad=True)
     y = labels(9)
-    constants = [y, unit(9) > 0.2, None, None, None, None]
+    tensors = {"target": y, "mask": unit(9) > 0.2}
     plain, with_axis = (
-        operators.encode({"reduction": reduction} | extra) for extra in ({}, {"axis": 1})
+        operators.encode(tensors, {"reduction": reduction} | extra) for extra in ({}, {"axis": 1})
     )
     upstream = torch.ones(9 if reduction == "none" else ())
     wide = torch.randn(9, 200, requires_grad=True)
-    saved = operators.loss("cross_entropy", x.detach(), constants, with_axis, True)[1:]
+    saved = operators.loss("cross_entropy", x.detach(), None, *with_axis, True)[1:]
     wanted = [reduction != "none"] * 2 + [False]
+    bare = operators.encode({}, {"reduction": reduction})
     for operator, arguments in [
-        (operators.loss, ("cross_entropy", x, constants, with_axis, True)),
-        (operators.loss, ("cross_entropy", wide, constants, with_axis, True)),
-        (operators.loss, ("mse_loss", x.T, [unit(5, 9), *[None] * 5], plain, True)),
-        (
-            operators.loss_backward,
-            ("cross_entropy", x.detach(), constants, with_axis, saved, upstream),
-        ),
-        (operators.denominator, (constants, plain, y)),
-        (operators.linear_loss, (x, w, None, constants, plain, wanted, None, 9)),
+        (operators.loss, ("cross_entropy", x, None, *with_axis, True)),
+        (operators.loss, ("cross_entropy", wide, None, *with_axis, True)),
+        (operators.loss, ("mse_loss", x.T, unit(5, 9).requires_grad_(), *bare, True)),
+        (operators.loss_backward, ("cross_entropy", x.detach(), None, *with_axis, saved, upstream)),
+        (operators.denominator, (*plain, y)),
+        (operators.linear_loss, (x, w, None, *plain, wanted, None, 9, "linear_cross_entropy")),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
@@ -281,7 +289,7 @@ def test_opcheck(device, reduction):
 def test_what_it_does_not_support_raises():
     x, y = torch.randn(4, 5, requires_grad=True), torch.zeros(4, dtype=torch.long)
     with pytest.raises(TypeError, match="target requires a gradient"):
-        ours.mse_loss(x, x * 2)
+        ours.binary_cross_entropy_with_logits(x, x * 2)
     with pytest.raises(rm.ShapeError, match="Broadcasting"):
         ours.mse_loss(x[:, :1], y.float())
     with pytest.raises(TypeError, match="unknown option 'grad'"):
@@ -332,16 +340,20 @@ def test_meta_tensors_give_the_shape(name, make):
     inputs, arguments, keywords = make()
     expected = getattr(F, name)(*inputs, *arguments, reduction="none", **keywords)
     keywords = {key: x.to("meta") if torch.is_tensor(x) else x for key, x in keywords.items()}
-    arguments = [x.to("meta") for x in inputs + arguments]
+    arguments = [x.to("meta") if torch.is_tensor(x) else x for x in inputs + arguments]
     actual = getattr(ours, name)(*arguments, reduction="none", **keywords)
     assert (actual.is_meta, actual.shape, actual.dtype) == (True, expected.shape, expected.dtype)
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", CATALOGUE)
 def test_what_is_no_tensor_is_named(name):
     parameters = inspect.signature(getattr(ours, name)).parameters
-    tensors = {key: unit(2, 2) for key in ("input", "linear_weight", "target") if key in parameters}
-    for key, tensor in tensors.items():
+    tensors = {
+        key: unit(2, 2)
+        for key, x in parameters.items()
+        if x.default is x.empty and x.kind != x.VAR_KEYWORD
+    }
+    for key, tensor in tensors.items() - {("var", tensors.get("var"))}:
         for other in (tensor.numpy(), tensor.tolist()):
             with pytest.raises(TypeError, match=f"{name}: {key} is .*expected a tensor"):
                 getattr(ours, name)(**tensors | {key: other})
@@ -390,6 +402,14 @@ def gradients_of_rank(rank, store):
             loss = loss + ours.kl_divergence(logits, own(soft), **options)
             loss = loss + ours.linear_cross_entropy(logits, head, own(y), **options)
             loss = loss + ours.mse_loss(logits[..., 0], own(soft)[..., 0], **options)
+            loss = loss + ours.distillation_loss(logits, own(soft), **options)
+            loss = loss + ours.huber_loss(
+                logits[..., 0], own(x)[..., 0], weight=own(soft)[..., 0], **options
+            )
+            if reduction != "sum":
+                loss = loss + ours.dice_loss(logits, own(y), axis=-1, **options)
+            if reduction != "sequence_mean":
+                loss = loss + ours.focal_loss(logits, own(y), by_axis=1, **options).sum()
             loss.backward()
             results.append([loss.item(), *next(model.parameters()).grad.flatten().tolist()])
     if rank is not None:

@@ -1,0 +1,227 @@
+"""The pointwise losses on tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from rawmask._losses.pointwise import imitating, users_formula
+from rawmask._problem.options import IgnoreValue
+from rawmask.torch._conventions import (
+    NAN_IF_EMPTY,
+    in_pytorchs_dtype,
+    legacy_reduction,
+    takes_options,
+)
+from rawmask.torch._dispatch import require_tensors, run
+from rawmask.torch._passes import register
+
+
+def _pointwise(
+    name: str,
+    input: Tensor,
+    own: dict[str, Any],
+    options: dict[str, Any],
+    promoting: Tensor | None = None,
+) -> Tensor:
+    value = run(name, input, own, NAN_IF_EMPTY | options)
+    return in_pytorchs_dtype(value, input, own["target"], promoting)
+
+
+def _expanded(weight: Any, input: Tensor) -> Any:
+    """PyTorch broadcasts weights from the right. This makes a view, not a copy."""
+    if not (isinstance(weight, Tensor) and isinstance(input, Tensor)):
+        return weight
+    return weight[(None,) * (input.dim() - weight.dim())]
+
+
+def _weighted_pointwise(
+    name: str, input: Tensor, weight: Tensor | None, own: dict[str, Any], options: dict[str, Any]
+) -> Tensor:
+    """For the losses whose mean divides by `weight`, which makes it a sample weight."""
+    if weight is not None:
+        if options.get("sample_weight") is not None:
+            raise ValueError(f"{name}: weight and sample_weight mean the same here. Pass one.")
+        options, own = (
+            options | {"sample_weight": weight},
+            own | {"words": {"sample_weight": "weight"}},
+        )
+    return _pointwise(name, input, own, options, weight)
+
+
+@takes_options
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Any,
+) -> Tensor:
+    """`torch.nn.functional.mse_loss`. The mean divides by the kept positions' `weight`."""
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
+    return _weighted_pointwise("mse_loss", input, weight, own, options)
+
+
+@takes_options
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Any,
+) -> Tensor:
+    """`torch.nn.functional.l1_loss`. The mean divides by the kept positions' `weight`."""
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
+    return _weighted_pointwise("l1_loss", input, weight, own, options)
+
+
+@takes_options
+def huber_loss(
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Tensor | None = None,
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Any,
+) -> Tensor:
+    """`torch.nn.functional.huber_loss`. The mean divides by the count, whatever `weight` is."""
+    own = {"target": target, "ignore_value": ignore_value, "reduction": reduction, "delta": delta}
+    return _pointwise("huber_loss", input, own | {"weight": weight}, options, weight)
+
+
+@takes_options
+def binary_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Any,
+) -> Tensor:
+    """`torch.nn.functional.binary_cross_entropy`. The mean divides by the count."""
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
+    own |= {"weight": _expanded(weight, input)}
+    return _pointwise("binary_cross_entropy", input, own, options)
+
+
+@takes_options
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | float | None = None,
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Any,
+) -> Tensor:
+    """`torch.nn.functional.binary_cross_entropy_with_logits`. The mean divides by the count."""
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
+    own |= {
+        "weight": _expanded(weight, input),
+        "pos_weight": _expanded(pos_weight, input),
+    }
+    return _pointwise("binary_cross_entropy_with_logits", input, own, options)
+
+
+@takes_options
+def sigmoid_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    ignore_value: IgnoreValue = None,
+    reduction: str = "mean",
+    **options: Any,
+) -> Tensor:
+    """`rawmask.sigmoid_focal_loss` on tensors."""
+    own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
+    return run("sigmoid_focal_loss", input, own | {"alpha": alpha, "gamma": gamma}, options)
+
+
+@takes_options
+def masked_mean(
+    input: Tensor, *, ignore_value: IgnoreValue = None, reduction: str = "mean", **options: Any
+) -> Tensor:
+    """`rawmask.masked_mean` on tensors."""
+    own = {"ignore_value": ignore_value, "reduction": reduction}
+    return run("masked_mean", input, own, options)
+
+
+@takes_options
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Any,
+) -> Tensor:
+    """`torch.nn.functional.smooth_l1_loss`."""
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    own = {"target": target, "ignore_value": ignore_value, "reduction": reduction, "beta": beta}
+    return _pointwise("smooth_l1_loss", input, own, options)
+
+
+@takes_options
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Tensor | float,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Any,
+) -> Tensor:
+    """`torch.nn.functional.gaussian_nll_loss`. As there, `var` may lack the input's last axis."""
+    require_tensors("gaussian_nll_loss", input=input)
+    if isinstance(var, Tensor) and var.shape == input.shape[:-1] and var.dim():
+        var = var[..., None]
+    own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
+    own |= {"var": var, "full": bool(full), "eps": eps}
+    return _pointwise("gaussian_nll_loss", input, own, options, var)
+
+
+def pointwise_loss(
+    function: Callable[[float, float], tuple[float, float]],
+) -> Callable[..., Tensor]:
+    """`rawmask.pointwise_loss` for tensors: `function` gives `(loss, d loss / d input)`."""
+    name = register(users_formula(function))
+
+    def loss(
+        input: Tensor,
+        target: Tensor,
+        *,
+        ignore_value: IgnoreValue = None,
+        reduction: str = "mean",
+        **options: Any,
+    ) -> Tensor:
+        own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
+        return run(name, input, own, options)
+
+    return imitating(function, loss)

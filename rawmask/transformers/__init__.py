@@ -1,0 +1,91 @@
+"""One line that makes a transformers language model train without building its logits."""
+
+from typing import Any, TypeVar
+
+import torch
+
+from rawmask._arrays.errors import integer
+from rawmask.transformers._patched import Patched, obstacle, patched_class
+
+__all__ = ["patch"]
+
+Model = TypeVar("Model")
+
+
+def patch(model: Model, enabled: bool = True, *, max_kept: int | None = None) -> Model:
+    """Make a causal language model compute its training loss with `linear_cross_entropy`.
+
+    In training mode with labels it then returns `logits=None`; otherwise it behaves as before.
+    `enabled=False` undoes this. A model that cannot be served raises `ValueError`, unchanged.
+
+    On a GPU each step reads one number, the count of labels, so that the other rows are skipped.
+    `max_kept`, an upper bound on that count in any batch, avoids the wait.
+    """
+    inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
+    if not enabled:
+        _restore(inner)
+        return model
+    if not hasattr(inner, "get_output_embeddings"):
+        raise ValueError(f"patch: got a {type(model).__name__}; expected a transformers model.")
+    if max_kept is not None and integer("max_kept", max_kept) < 0:
+        raise ValueError(f"patch: max_kept is {max_kept}; expected 0 or more.")
+
+    before = vars(inner).get("_rawmask_options")
+    if not isinstance(inner, Patched):
+        _set_class(inner, patched_class(type(inner)))
+    inner._rawmask_options = None
+    try:
+        if reason := obstacle(inner) or _disagreement(inner):
+            raise ValueError(f"patch: cannot serve this {type(inner).__name__}, because {reason}.")
+    except BaseException:
+        inner._rawmask_options = before
+        if before is None:
+            _restore(inner)
+        raise
+    inner._rawmask_options = {"max_kept": max_kept}
+    return model
+
+
+def _set_class(model: Any, new: type) -> None:
+    """accelerate's hooks for a `device_map` hold on to the bound `forward`."""
+    held = getattr(vars(model).get("_old_forward"), "__func__", None) is type(model).forward
+    model.__class__ = new
+    if held:
+        model._old_forward = new.forward.__get__(model)  # type: ignore[attr-defined]
+
+
+def _restore(model: Any) -> None:
+    if type(model).__bases__[0] is Patched:
+        _set_class(model, type(model).__bases__[1])
+        del model._rawmask_options
+    elif isinstance(model, Patched):  # FSDP, for one, has subclassed it again
+        model._rawmask_options = None
+
+
+def _disagreement(model: Any) -> str | None:
+    """Compare the two ways on a few tokens. No part trains, so nothing in the model changes."""
+    modes = {module: module.training for module in model.modules()}
+    embedding, weight = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    tokens = (torch.arange(3, 11, device=embedding.device) % min(len(embedding), len(weight)))[None]
+    outputs = []
+    try:
+        for module in modes:
+            module.training = module is model
+        for options in (None, {"max_kept": None}):
+            model._rawmask_options = options
+            with torch.no_grad(), torch.random.fork_rng([weight.device] * weight.is_cuda):
+                outputs.append(model(input_ids=tokens, labels=tokens, return_dict=True))
+        own, ours = (float(x["loss"]) for x in outputs)
+    except Exception as error:
+        return f"it does not give a loss for input_ids and labels alone ({type(error).__name__}: {error})"
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    if outputs[1].get("logits") is not None:
+        return "its loss needs more of the head's output than a scale and a cap can say"
+    is_coarse = weight.element_size() < 4 or torch.is_autocast_enabled(weight.device.type)
+    if not abs(ours - own) <= (2e-2 if is_coarse else 1e-3) * max(abs(own), 1):
+        return (
+            f"its own loss on a few tokens is {own:.6g}, but linear_cross_entropy gives {ours:.6g}"
+        )
+    return None
