@@ -98,6 +98,14 @@ def is_foreign(value: Any) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
+def refuse_tracer(value: Any, name: str) -> None:
+    if isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise TypeError(
+            f"{name} is a JAX tracer, which has no data yet. Under jax.jit, jax.grad or jax.vmap, "
+            "call rawmask through the custom_vjp recipe in docs/jax.md."
+        )
+
+
 def borrow(value: Any, name: str) -> np.ndarray | Loan:
     if not hasattr(value, "__dlpack__"):
         return _from_cuda_array_interface(value)
@@ -106,10 +114,19 @@ def borrow(value: Any, name: str) -> np.ndarray | Loan:
             f"{name} is a tensor that requires a gradient, which would be lost here. "
             "Use the losses in rawmask.torch, or pass tensor.detach()."
         )
+    if hasattr(value, "is_neg") and (value.is_neg() or value._is_zerotensor()):
+        if name == "grad_out":
+            raise ValueError("grad_out is a lazily computed view; expected a tensor of its own.")
+        value = value.clone()  # DLPack would give its memory, not its values
     memory, index = map(int, value.__dlpack_device__())
     offer: Any = _Offer(value, hides_bfloat16=memory in _HOST_MEMORY)
     if memory in _HOST_MEMORY:
-        array = np.from_dlpack(offer)
+        try:
+            array = np.from_dlpack(offer)
+        except (BufferError, RuntimeError) as error:  # it is sparse, say, or float8
+            raise TypeError(
+                f"{name} cannot be read as a dense array of a usual dtype: {error}"
+            ) from None
         return array.view(named_dtype("bfloat16")) if offer.is_bfloat16 else array
     if memory not in _CUDA_MEMORY:
         raise BackendError(

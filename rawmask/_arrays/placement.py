@@ -10,7 +10,7 @@ import numpy as np
 from rawmask._arrays.device import Array, get_device, on_device
 from rawmask._arrays.dtypes import FLOAT64, INTEGERS, DType, is_float, native
 from rawmask._arrays.errors import BackendError
-from rawmask._arrays.foreign import Loan, borrow, is_foreign
+from rawmask._arrays.foreign import Loan, borrow, is_foreign, refuse_tracer
 
 _ON_THE_HOST = nullcontext()
 _read_address, _DATA_OFFSET = ctypes.c_ssize_t.from_address, object.__basicsize__
@@ -65,6 +65,7 @@ def as_array(value: Any, name: str, loans: dict[str, Loan] | None = None) -> Arr
             f"{name} is a numpy.ma array, whose mask is True where rawmask's is False. "
             f"Pass {name}.data, with mask=~np.ma.getmaskarray({name})."
         )
+    refuse_tracer(value, name)
     if is_foreign(value):
         borrowed = borrow(value, name)
         if not isinstance(borrowed, Loan):

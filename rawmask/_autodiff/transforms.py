@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rawmask._arrays.device import Array
-from rawmask._arrays.errors import integer
+from rawmask._arrays.errors import integer, warn
 from rawmask._arrays.placement import as_array, as_arrays, beside, to_host, zeros_like
 from rawmask._autodiff.tape import Tape
 from rawmask._autodiff.variable import Variable, is_watched, value_of
@@ -124,6 +124,11 @@ def _scalar_variable(output: Any) -> Variable:
 def _gradients(tape: Tape, output: Variable, variables: list[Variable]) -> list[Array]:
     if is_watched(output):
         return tape.gradient(output, variables)
+    if variables:
+        warn(
+            "value_and_grad: the function's output is not on the tape, so its gradient is 0. "
+            "A variable's .value is a constant, and so are a loss's total, weight and count."
+        )
     return [zeros_like(x.value) for x in variables]
 
 

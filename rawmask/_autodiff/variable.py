@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rawmask._arrays.device import Array, on_device
 from rawmask._arrays.dtypes import DType
+from rawmask._arrays.foreign import is_foreign
 from rawmask._arrays.placement import as_arrays, beside, to_host
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ def _binary(name: str) -> tuple[Callable[[Any, Any], Variable], Callable[[Any, A
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
     def method(self: Variable, other: Any) -> Array:
-        if isinstance(other, list | tuple | range):  # CuPy takes none of these
-            other = as_arrays({"the variable": self.value, "the list": other})["the list"]
+        if isinstance(other, list | tuple | range) or is_foreign(other):  # CuPy takes none of these
+            other = as_arrays({"the variable": self.value, "the other": other})["the other"]
         with beside(self.value):
             return compare(self.value, value_of(other))
 

@@ -1,11 +1,13 @@
 """The `rawmask` command."""
 
+import contextlib
 import functools
 import importlib.metadata
 import platform
 import re
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -15,11 +17,13 @@ from rawmask._arrays.errors import BackendError
 from rawmask._backends import load_backend
 from rawmask._cli.evaluation import evaluate_files
 from rawmask._cli.stored import FileError
+from rawmask._cli.wording import flag, in_flags
 from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Parameter
 from rawmask._problem.options import BACKENDS, REDUCTIONS
 
 LOSSES = tuple(CATALOGUE)
 _NONE = "none"  # as a flag's value
+_STOPS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")
 _NO_VALUE = object()  # what that gives, since None means that a flag is absent
 
 
@@ -51,15 +55,18 @@ def _numbers(context: Any, parameter: Any, texts: tuple[str, ...]) -> Any:
 def _parameter_flags(command: Any) -> Any:
     """A flag for each parameter in the catalogue."""
     for name, parameter in reversed(PARAMETERS.items()):
-        command = click.option(
-            f"--{name.replace('_', '-')}",
-            callback=functools.partial(_parameter_value, parameter),
-            metavar=f"X{'|none' * parameter.allows_none}{'|FILE' * parameter.allows_array}",
-        )(command)
+        if isinstance(parameter.default, bool):
+            add = click.option(f"{flag(name)}/--no-{flag(name)[2:]}", default=None)
+        else:
+            metavar = f"X{'|none' * parameter.allows_none}{'|FILE' * parameter.allows_array}"
+            add = click.option(
+                flag(name), callback=functools.partial(_parameter_value, parameter), metavar=metavar
+            )
+        command = add(command)
     return command
 
 
-def _parameter_value(parameter: Parameter, context: Any, flag: Any, text: str | None) -> Any:
+def _parameter_value(parameter: Parameter, context: Any, option: Any, text: str | None) -> Any:
     if text is None:
         return None
     if parameter.allows_none and text.lower() == _NONE:
@@ -72,6 +79,38 @@ def _parameter_value(parameter: Parameter, context: Any, flag: Any, text: str | 
         raise click.BadParameter(f"{text!r} is not a number.") from None
 
 
+@contextlib.contextmanager
+def _ending_in_one_line() -> Iterator[None]:
+    def fail(message: object, status: int = 2) -> None:
+        with contextlib.suppress(OSError):
+            click.echo(f"rawmask: {' '.join(str(message).splitlines())}", err=True)
+        sys.exit(status)
+
+    # As an exception, a request to stop removes unfinished outputs just as Ctrl-C does.
+    stops = [
+        x for x in signal.Signals if x.name in _STOPS and signal.getsignal(x) == signal.SIG_DFL
+    ]
+    for number in stops:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except FileError as error:
+        fail(error)
+    except (BackendError, TypeError, ValueError) as error:
+        fail(in_flags(error))
+    except MemoryError as error:
+        fail(f"out of memory{f' ({error})' if str(error) else ''}")
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python would try again to write what is left, as it exits
+        fail(f"{error.filename or 'the output'}: {error.strerror or error}")
+    except KeyboardInterrupt:
+        fail("interrupted", 128 + signal.SIGINT)
+    finally:
+        for number in stops:
+            signal.signal(number, signal.SIG_DFL)
+
+
 @click.group()
 def main() -> None:
     """Masked losses for saved arrays."""
@@ -82,6 +121,9 @@ def main() -> None:
 @click.argument("input")
 @click.argument("target", required=False)
 @click.option("--mask", metavar="FILE", help="Non-zero keeps.")
+@click.option(
+    "--attention-mask", metavar="FILE", help="Non-zero is no padding; --shift checks both steps."
+)
 @click.option("--sample-weight", metavar="FILE", help="A weight for each position.")
 @click.option(
     "--ignore-index",
@@ -100,12 +142,20 @@ def main() -> None:
 @click.option("--axis", type=int, help="The input's class axis. [default: -1]")
 @click.option("--shift", is_flag=True, help="Score position t against target t + 1.")
 @click.option("--reduction", type=_Name(REDUCTIONS), help="[default: mean]")
+@click.option("--by-axis", type=int, help="A result for each index of this axis of the positions.")
 @click.option("--denominator", type=float, help="Divide by this, not by the kept weight.")
 @click.option("--empty", type=float, help="The mean of nothing. [default: 0]")
 @click.option("--class-weight", metavar="FILE")
+@click.option("--class-mask", metavar="FILE", help="Non-zero allows a class.")
+@click.option("--logit-scale", type=float)
+@click.option("--softcap", type=float)
 @_parameter_flags
 @click.option("--linear-weight", metavar="FILE")
 @click.option("--linear-bias", metavar="FILE")
+@click.option("--teacher-weight", metavar="FILE")
+@click.option("--teacher-bias", metavar="FILE")
+@click.option("--teacher-logit-scale", type=float)
+@click.option("--teacher-softcap", type=float)
 @click.option("--grad", metavar="FILE.npy", help="Save the input's gradient.")
 @click.option("--grad-scale", type=float)
 @click.option("--per-position", metavar="FILE.npy", help="Save the unreduced losses.")
@@ -115,29 +165,11 @@ def evaluate(loss: str, **flags: Any) -> None:
     """Score saved predictions of any size.
 
     INPUT, TARGET and each FILE are .npy, .npz, .safetensors or .pt. FILE:KEY picks one of several
-    arrays.
+    arrays, and a quoted pattern such as 'logits-*.npy' a series of shards.
     """
     given = {name: None if x is _NO_VALUE else x for name, x in flags.items() if x is not None}
-    # As an exception, a request to stop removes unfinished outputs just as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+    with _ending_in_one_line():
         evaluate_files(loss, given)
-    except (FileError, BackendError, TypeError, ValueError) as error:
-        click.echo(f"rawmask: {_in_flags(str(error))}", err=True)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        click.echo("rawmask: interrupted", err=True)
-        sys.exit(128 + signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-def _in_flags(message: str) -> str:
-    """One line, with the library's advice spelled as flags."""
-    keyword = r"\b(axis|ignore_index|ignore_value|sample_weight)="
-    return re.sub(
-        keyword, lambda match: f"--{match[1].replace('_', '-')} ", " ".join(message.splitlines())
-    )
 
 
 @main.command()
@@ -151,8 +183,9 @@ def info() -> None:
         matches = {name: version for name, version in found.items() if re.fullmatch(pattern, name)}
         lines |= matches or {pattern.partition("(")[0]: "not installed"}
     lines |= {f"backend {name}": _availability(name) for name in BACKENDS}
-    for name, text in lines.items():
-        click.echo(f"{name:20}{text}")
+    with _ending_in_one_line():
+        for name, text in lines.items():
+            click.echo(f"{name:20}{text}")
 
 
 def _availability(name: str) -> str:
@@ -164,5 +197,5 @@ def _availability(name: str) -> str:
         gpu = get_device().properties()
         load_backend(name)
     except BackendError as error:
-        return f"unavailable: {_in_flags(str(error))}"
+        return f"unavailable: {in_flags(error)}"
     return f"available, sm_{gpu.architecture} with {gpu.multiprocessors} multiprocessors"

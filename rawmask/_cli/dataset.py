@@ -2,17 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from rawmask._arrays.dtypes import INTEGERS
-from rawmask._arrays.errors import Finding
+from rawmask._arrays.errors import Finding, ShapeError, warn
 from rawmask._cli.stored import Block, StoredArray
+from rawmask._cli.wording import in_flags
 from rawmask._problem import shapes as _shapes
+from rawmask._problem.catalogue import Formula
 from rawmask._problem.layout import Shape, without
+from rawmask._problem.record import PARAMETER_ARRAYS
 
 BLOCK_ELEMENTS = 2**22
+MAX_ROW = 2**28  # elements, since a block holds at least one row
 _NO_LABEL = np.iinfo(np.int64).min
 
 
@@ -27,72 +31,134 @@ def _fitted(array: StoredArray, shape: Shape, axis: int | None) -> StoredArray:
     return array
 
 
-def _along_last_axis(array: StoredArray, positions: Shape) -> StoredArray:
-    """A `pos_weight` as a vector, whatever axes of size 1 its file has."""
+def _vector_or_mask(array: StoredArray, positions: Shape) -> StoredArray:
+    """A `pos_weight` that fits the last axis is for that, whatever axes of size 1 its file has."""
     sizes = tuple(size for size in array.shape if size != 1) or (1,)
-    length = positions[-1] if positions else 1
-    _shapes.check_vector("pos_weight", sizes, length, "index of the last axis")
-    return array.with_shape(positions[-1:])
+    last, is_mask = positions[-1:] or (1,), len(array.shape) == len(positions) > 1
+    if is_mask and sizes != last:
+        return array
+    _shapes.check_vector("pos_weight", sizes, last[0], "index of the last axis")
+    if (
+        is_mask
+        and array.shape[-1:] != last
+        and all(x in (1, n) for x, n in zip(array.shape, positions, strict=True))
+    ):
+        warn(
+            f"pos_weight has shape {array.shape}, and is applied along the last axis. For another axis, save it at full size."
+        )
+    return array.with_shape((1,) * (len(positions) - 1) + positions[-1:])
 
 
 class Dataset:
     """`axis` is the input's class axis, if it has one. Blocks are given by their positions."""
 
     def __init__(
-        self, arrays: dict[str, StoredArray], axis: int | None, has_labels: bool, shift: bool
+        self,
+        arrays: dict[str, StoredArray],
+        formula: Formula,
+        axis: int | None,
+        is_linear: bool,
+        shift: bool,
     ) -> None:
         input = arrays["input"]
         self.axis = None if axis is None else _shapes.class_axis(input.shape, axis)
-        self.has_labels = has_labels
-        self.arrays = dict(arrays)
+        self.has_labels, self.arrays = formula.has_labels, dict(arrays)
+        if self.axis is not None and input.shape[self.axis] > MAX_ROW:
+            raise ShapeError(
+                f"a row has {input.shape[self.axis]:,} elements; the command takes at most {MAX_ROW:,}."
+            )
         positions = without(input.shape, self.axis)
+        self.steps = len(positions) - 1  # the axis that `shift` moves along
         for name, array in arrays.items():
-            if name == "pos_weight":
-                self.arrays[name] = _along_last_axis(array, positions)
-                continue
-            wanted = input.shape if self._has_classes(name) else positions
-            array = self.arrays[name] = _fitted(array, wanted, self.axis)
-            if name in ("mask", "sample_weight"):
-                _shapes.check_per_position(name, array.shape, positions)
-            elif name == "target" and has_labels and self.axis is not None:
-                # An error shows the shape in the file, not the one that it was fitted to.
-                shape = wanted if array.shape == wanted else arrays[name].shape
-                _shapes.check_labels(input.shape, shape, self.axis)
-            else:
-                _shapes.check_same(input.shape, array.shape)
-        if shift and not (positions and positions[-1]):
-            raise ValueError(
+            self.arrays[name] = self._checked(name, array, positions, is_linear)
+            if (
+                len(array.shape) == len(self.arrays[name].shape) - 1
+                and name not in PARAMETER_ARRAYS
+            ):
+                self.steps = max(len(positions) - 2, 0)  # the input's last axis is a spare one
+        if shift and not (positions and positions[self.steps]):
+            raise ShapeError(
                 f"--shift needs an axis of steps, but the positions have shape {positions}."
             )
-        self.shift = int(shift)
-        self.positions = (*positions[:-1], positions[-1] - 1) if shift else positions
+        # What a model gives belongs to its own step, and what it is scored against to the next.
+        is_teacher = formula.kind == "pairs" and formula.takes_logits
+        self.shifted = (
+            arrays.keys() - {"input", "var", "class_mask", is_teacher and "target"}
+            if shift
+            else set()
+        )
+        self.positions = tuple(n - (shift and i == self.steps) for i, n in enumerate(positions))
+
+    def _checked(
+        self, name: str, stored: StoredArray, positions: Shape, is_linear: bool
+    ) -> StoredArray:
+        input = self.arrays["input"].shape
+        if name == "pos_weight":
+            stored = _vector_or_mask(stored, positions)
+        if name == "class_mask":
+            _shapes.check_class_mask(stored.shape, input, self.axis or 0)
+            return stored
+        wanted = input if self._has_classes(name) else positions
+        if is_linear and self._has_classes(name):  # the two models may differ in width
+            wanted = positions + stored.shape[-1:]
+        if name in PARAMETER_ARRAYS and not stored.shape:
+            return stored.with_shape((1,) * len(positions))
+        array = _fitted(stored, wanted, self.axis)
+        if name not in ("input", "target"):
+            _shapes.check_per_position(name, array.shape, positions, is_file=True)
+        elif name == "target" and self.has_labels and self.axis is not None:
+            # An error shows the shape in the file, not the one that it was fitted to.
+            _shapes.check_labels(
+                input, wanted if array.shape == wanted else stored.shape, self.axis
+            )
+        elif array.shape != wanted:
+            _shapes.check_same(input, array.shape)
+        return array
 
     def _has_classes(self, name: str) -> bool:
-        return name == "input" or (name == "target" and not self.has_labels)
+        return name in ("input", "class_mask") or (name == "target" and not self.has_labels)
 
-    def blocks(self) -> list[Block]:
-        """Runs along the first axis; where one index of it is too large, along later ones."""
-        room = BLOCK_ELEMENTS // (1 if self.axis is None else self.arrays["input"].shape[self.axis])
+    def blocks(self, singly: bool = False) -> list[Block]:
+        """Runs along the first axis; where one index of it is too large, along later ones.
+
+        `singly` takes one index at a time anyway, as another shard must.
+        """
+        room = BLOCK_ELEMENTS
+        if self.axis is not None:
+            shape = self.arrays["input"].shape
+            image = math.prod(shape[self.axis :])  # whole, it is one run in its file
+            room = (max(room, image) if image <= 4 * room else room) // shape[self.axis]
         steps = [
             max(1, room // max(1, math.prod(self.positions[axis + 1 :])))
             for axis in range(len(self.positions))
         ]
+        steps[: int(singly)] = [1] * singly
         return list(itertools.product(*map(_slices, self.positions, steps)))
 
-    def region(self, name: str, block: Block) -> Block:
+    def region(self, name: str, block: Block, is_shifted: bool = True) -> Block:
         """Where a block's positions lie in one array."""
         region, shape = list(block), self.arrays[name].shape
-        if self.shift and name != "input":
-            region[-1] = slice(block[-1].start + 1, block[-1].stop + 1)
+        if is_shifted and name in self.shifted:
+            region[self.steps] = slice(block[self.steps].start + 1, block[self.steps].stop + 1)
         if self.axis is not None and self._has_classes(name):
             region.insert(self.axis, slice(0, shape[self.axis]))
-        if name == "pos_weight":
-            return tuple(region[-1:])
-        if name in ("mask", "sample_weight"):  # which may be broadcast
-            return tuple(
-                slice(0, 1) if size == 1 else part for part, size in zip(region, shape, strict=True)
-            )
-        return tuple(region)
+        if name in ("input", "target"):
+            return tuple(region)
+        return tuple(
+            slice(0, 1) if size == 1 else part for part, size in zip(region, shape, strict=True)
+        )
+
+    def read_all(self, block: Block, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Of `names`, those that there are. The attention mask becomes part of the mask."""
+        arrays = {
+            x: self.read(x, block) for x in names if x in self.arrays and x != "attention_mask"
+        }
+        if attention := self.arrays.get("attention_mask"):
+            regions = (self.region("attention_mask", block, x) for x in (False, True))
+            this, following = (attention.read(region) != 0 for region in regions)
+            mask = arrays.get("mask", np.True_)
+            arrays["mask"] = np.where(this & following, mask, mask.dtype.type(0))
+        return arrays
 
     def read(self, name: str, block: Block) -> np.ndarray:
         values = self.arrays[name].read(self.region(name, block))
@@ -111,9 +177,12 @@ class Dataset:
         """Bad data that was found in a block, by its place in the file."""
         name = finding.argument if finding.argument in self.arrays else "input"
         array, region = self.arrays[name], self.region(name, block)
-        position = tuple(part.start + i for part, i in zip(region, finding.position, strict=True))
+        position = tuple(
+            min(part.start + i, part.stop - 1)
+            for part, i in zip(region, finding.position, strict=True)
+        )
         value = array.read(tuple(slice(i, i + 1) for i in position)).reshape(-1)[0]
-        expected = "a whole number." if finding.value == _NO_LABEL else finding.expected
+        expected = "a whole number." if finding.value == _NO_LABEL else in_flags(finding.expected)
         where = array.position_in_file(position)
         return f"{array.label}: {name}{where} is {value!s}; expected {expected}"
 

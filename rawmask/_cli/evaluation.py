@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import inspect
-import json
 import math
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -13,19 +12,33 @@ import numpy as np
 
 import rawmask as rm
 from rawmask._arrays.device import get_device
-from rawmask._arrays.dtypes import FLOAT32, arithmetic_dtype
+from rawmask._arrays.dtypes import FLOAT32, FLOAT64, arithmetic_dtype
 from rawmask._arrays.placement import float_dtype
 from rawmask._cli.dataset import Dataset
 from rawmask._cli.formats import open_array, split_key
+from rawmask._cli.job import Job, parameters_of
 from rawmask._cli.outputs import Output, check_paths
-from rawmask._cli.scoring import Score, Scorer
-from rawmask._problem.catalogue import CATALOGUE
+from rawmask._cli.report import report, warn
+from rawmask._cli.scoring import Scorer
+from rawmask._cli.shards import Shards, expand
+from rawmask._cli.stored import FileError, StoredArray
+from rawmask._cli.wording import flag, in_flags
+from rawmask._losses import tables
+from rawmask._problem.catalogue import CATALOGUE, Formula, task_for
 from rawmask._problem.options import ALL_OPTIONS, check_options
 from rawmask._problem.record import PARAMETER_ARRAYS
 
-_STREAMED = ("input", "target", "mask", "sample_weight", *PARAMETER_ARRAYS)
-_WHOLE = ("class_weight", "linear_weight", "linear_bias")
-_REDUCING = ("reduction", "denominator", "empty", "grad_scale")
+_STREAMED = (
+    "input",
+    "target",
+    "mask",
+    "attention_mask",
+    "sample_weight",
+    "class_mask",
+    *PARAMETER_ARRAYS,
+)
+_MATRICES = ("linear_weight", "teacher_weight")
+_REDUCING = ("reduction", "denominator", "empty", "grad_scale", "by_axis")
 
 
 def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
@@ -34,52 +47,70 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
     paths: dict[str, str] = {
         name: flags.pop(name) for name in ("grad", "per_position") if name in flags
     }
-    accepted = inspect.signature(getattr(rm, loss)).parameters
-    _check_flags(loss, flags, paths, accepted)
+    formula, is_linear = CATALOGUE[loss], "linear_weight" in flags
+    _check_flags(loss, flags, paths)
     backend = flags.pop("backend", None) or _best_backend()
     reducing = {name: flags.pop(name) for name in _REDUCING if name in flags}
-    check_options(reducing | {"grad": "grad" in paths}, ALL_OPTIONS, {})
+    settings = check_options(reducing | {"grad": "grad" in paths}, ALL_OPTIONS, {})
+    files = {name: x for name, x in flags.items() if isinstance(x, str)}
+    parameters = {name: x for name, x in flags.items() if name not in files}
+    tables.checked(task := task_for(formula, parameters), settings, False)
 
-    with contextlib.ExitStack() as cleanup:
-        named = {
-            name: x
-            for name, x in flags.items()
-            if name in _STREAMED + _WHOLE and isinstance(x, str)
-        }
-        arrays = {name: open_array(argument, cleanup) for name, argument in named.items()}
-        check_paths(list(paths.values()), [split_key(argument)[0] for argument in named.values()])
-        parameters = {name: x for name, x in flags.items() if name not in arrays}
-        for name in arrays.keys() & _WHOLE:
-            whole = arrays.pop(name).read()
-            parameters[name] = whole if name == "linear_weight" else np.atleast_1d(whole.squeeze())
-        axis = flags.get("axis", -1) if {"axis", "linear_weight"} & accepted.keys() else None
-        try:
-            dataset = Dataset(arrays, axis, "ignore_index" in accepted, shift)
-        except rm.ShapeError as error:
-            raise rm.ShapeError(f"{', '.join(x.label for x in arrays.values())}: {error}") from None
+    with (
+        contextlib.ExitStack() as cleanup,
+        warnings.catch_warnings(record=True, action="default") as caught,
+        np.errstate(all="ignore"),
+    ):
+        streamed = {name: x for name, x in files.items() if name in _STREAMED}
+        whole = {name: open_array(x, cleanup) for name, x in files.items() if name not in streamed}
+        if "class_mask" in files:
+            first = open_array(expand(files["class_mask"])[0], cleanup)
+            if is_linear or len(first.shape) == 1:
+                whole["class_mask"] = open_array(streamed.pop("class_mask"), cleanup)
+        fit = functools.partial(
+            Dataset, formula=formula, axis=task.axis, is_linear=is_linear, shift=shift
+        )
+        shards = Shards(streamed, fit)
+        inputs = [
+            *(x.label for x in whole.values()),
+            *(x for xs in shards.files.values() for x in xs),
+        ]
+        check_paths(list(paths.values()), [split_key(x)[0] for x in inputs])
+        parameters |= _read_whole(whole, shards)
 
-        scorer = Scorer(loss, dataset, parameters, backend, **reducing)
-        outputs = _open_outputs(paths, dataset, cleanup)
-        steps, hidden = len(scorer.blocks), not sys.stderr.isatty()
-        with click.progressbar(length=steps, file=sys.stderr, hidden=hidden) as bar:
-            advance = functools.partial(bar.update, 1)
-            score = scorer.run(outputs.get("grad"), outputs.get("per_position"), advance)
+        outputs = _open_outputs(paths, shards, formula, cleanup)
+        passes = 1 + ("grad" in paths and (formula.has_overlaps or "by_axis" in reducing))
+        with click.progressbar(
+            length=passes * shards.blocks, file=sys.stderr, hidden=not sys.stderr.isatty()
+        ) as bar:
+            labels = {name: x.label for name, x in whole.items()}
+            job = Job(
+                loss, shards, parameters, labels, backend, outputs, functools.partial(bar.update, 1)
+            )
+            score = Scorer(job, **reducing).run()
         for output in outputs.values():
             output.complete()
         for output in outputs.values():
             output.publish()
-    _report(scorer, score, as_json)
+        for message in dict.fromkeys(
+            str(x.message).split(": ", 1)[-1] for x in caught if x.category is UserWarning
+        ):
+            warn(in_flags(message))
+        report(job, score, as_json)
 
 
-def _check_flags(loss: str, flags: dict[str, Any], paths: dict[str, str], accepted: Any) -> None:
-    def spelled(name: str) -> str:
-        return "TARGET" if name == "target" else f"--{name.replace('_', '-')}"
-
-    for name in flags.keys() - accepted.keys() - ALL_OPTIONS:
-        raise ValueError(f"{loss} takes no {spelled(name)}.")
-    for name in ("target", "linear_weight"):
-        if name in accepted and name not in flags:
-            raise ValueError(f"{loss} needs {spelled(name)}.")
+def _check_flags(loss: str, flags: dict[str, Any], paths: dict[str, str]) -> None:
+    formula, own = CATALOGUE[loss], parameters_of(loss)
+    accepted = {*own, "attention_mask", "per_position"}
+    if "options" in own:
+        accepted |= ALL_OPTIONS - {"by_axis"} if "linear_weight" in own else ALL_OPTIONS
+    if formula.has_overlaps:
+        accepted -= {"per_position"}
+    for name in sorted({*flags, *paths} - accepted):
+        raise ValueError(f"{loss} takes no {flag(name)}.")
+    for name in ("target", "var", *_MATRICES):
+        if name in own and name not in flags:
+            raise ValueError(f"{loss} needs {flag(name)}.")
     if flags.get("reduction") == "none" and not paths:
         raise ValueError("--reduction none needs --per-position FILE.npy for its values.")
     if "grad_scale" in flags and "grad" not in paths:
@@ -94,46 +125,53 @@ def _best_backend() -> str:
     return "cupy"
 
 
-def _open_outputs(
-    paths: dict[str, str], dataset: Dataset, cleanup: contextlib.ExitStack
-) -> dict[str, Output]:
-    input = dataset.arrays["input"]
-    dtype = float_dtype(input, input.label)
-    layouts = {
-        "grad": (input.shape, FLOAT32 if dtype.name == "bfloat16" else dtype),  # .npy has none
-        "per_position": (dataset.positions, arithmetic_dtype(dtype)),
-    }
-    return {name: Output(path, *layouts[name], cleanup) for name, path in paths.items()}
-
-
-def _report(scorer: Scorer, score: Score, as_json: bool) -> None:
-    positions = math.prod(scorer.dataset.positions)
-    result = {
-        "loss": scorer.loss,
-        **vars(score),
-        "positions": positions,
-        "backend": scorer.backend,
-    }
-    formula = CATALOGUE[scorer.loss]
-    is_plain = not any(scorer.parameters.get(x.name) for x in formula.parameters)
-    if formula.has_perplexity and is_plain and score.weight:
-        with np.errstate(over="ignore"):
-            result["perplexity"] = float(np.exp(score.total / score.weight))
-    if not score.count:
-        click.echo(
-            "rawmask: warning: no position is kept. Check the mask and the ignored values.",
-            err=True,
+def _read_whole(arrays: dict[str, StoredArray], shards: Shards) -> dict[str, np.ndarray]:
+    """Every shape is checked before anything is read."""
+    if not arrays:
+        return {}
+    for dataset in shards:
+        widths = [
+            dataset.arrays.get(x, dataset.arrays["input"]).shape[-1] for x in ("input", "target")
+        ]
+        classes = dataset.arrays["input"].shape[dataset.axis or 0]
+        break
+    if "linear_weight" in arrays:
+        classes = math.prod(arrays["linear_weight"].shape[:1])
+    for name, array in arrays.items():
+        expected = (classes, widths[_MATRICES.index(name)]) if name in _MATRICES else (classes,)
+        shape = (
+            array.shape if name in _MATRICES else tuple(x for x in array.shape if x != 1) or (1,)
         )
-    if as_json:  # which has no NaN or infinity
-        unwritable = [k for k, x in result.items() if isinstance(x, float) and not math.isfinite(x)]
-        click.echo(json.dumps(result | dict.fromkeys(unwritable)))
-        return
-    lines = {
-        scorer.loss: f"{score.total:.7g} in total" if score.value is None else f"{score.value:.7g}",
-        "perplexity": f"{result['perplexity']:.7g}" if "perplexity" in result else None,
-        "kept": f"{score.count:,} of {positions:,} ({score.count / max(positions, 1):.1%})",
-        "backend": scorer.backend,
+        if shape != expected and not (name == "class_mask" and shape == (1,)):
+            meaning = "(classes, features)" if name in _MATRICES else "one for each class"
+            is_turned = name in _MATRICES and shape[:1] == expected[1:]
+            advice = f"{meaning}. Save it transposed" if is_turned else f"{expected}, {meaning}"
+            raise FileError(f"{array.label}: {name} has shape {array.shape}; expected {advice}")
+    whole = {
+        name: x.read() if name in _MATRICES else x.read().reshape(-1) for name, x in arrays.items()
     }
-    for name, text in lines.items():
-        if text:
-            click.echo(f"{name:{max(map(len, lines))}}  {text}")
+    for array in arrays.values():
+        array.finish()
+    return whole
+
+
+def _open_outputs(
+    paths: dict[str, str], shards: Shards, formula: Formula, cleanup: contextlib.ExitStack
+) -> dict[str, Output]:
+    dtypes = {float_dtype(x, x.label) for x in shards.inputs}
+    dtype = FLOAT64 if FLOAT64 in dtypes else FLOAT32 if len(dtypes) > 1 else dtypes.pop()
+    outputs, real = {}, arithmetic_dtype(dtype)
+    if "grad" in paths:
+        shape = shards.joined([x.shape for x in shards.inputs], int(shards.axis == 0), "--grad")
+        stored = FLOAT32 if dtype.name == "bfloat16" else dtype  # .npy has none
+        outputs["grad"] = Output(paths["grad"], shape, stored, cleanup)
+    if "per_position" in paths:
+        if formula.has_entropy:
+            real = np.dtype(list(zip(rm.TokenStats._fields, (real, real, bool, bool), strict=True)))
+        outputs["per_position"] = Output(
+            paths["per_position"],
+            shards.joined(shards.positions, 0, "--per-position"),
+            real,
+            cleanup,
+        )
+    return outputs

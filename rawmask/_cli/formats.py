@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -17,6 +18,7 @@ from numpy.lib import format as npy
 
 from rawmask._arrays.dtypes import DType, named_dtype
 from rawmask._arrays.placement import as_array
+from rawmask._cli.archives import Member, check_archive, open_archive
 from rawmask._cli.stored import READ_ERRORS, FileError, StoredArray
 from rawmask._problem.layout import Shape, contiguous_strides
 
@@ -75,15 +77,15 @@ def _contents(file: IO[bytes], path: str, files: ExitStack) -> Contents:
     if start[8:] == b"{":
         return _safetensors(file, size, path)
     if start.startswith(b"PK"):
-        try:
-            archive = files.enter_context(zipfile.ZipFile(file))
-        except zipfile.BadZipFile:
-            raise ValueError("the archive is truncated or damaged") from None
+        archive = open_archive(file, files)
         if any(name.endswith("/data.pkl") for name in archive.namelist()):
-            return _pytorch(path, is_archive=True)
+            check_archive(path)
+            return _pytorch(path, None)
 
         def open_member(member: zipfile.ZipInfo, label: str) -> StoredArray:
-            return _open_npy(files.enter_context(archive.open(member)), member.file_size, label)
+            opened = files.enter_context(archive.open(member))
+            array = _open_npy(opened, member.file_size, label)
+            return replace(array, source=Member(opened, files))
 
         members = [x for x in archive.infolist() if x.filename.lower().endswith(".npy")]
         return {
@@ -92,7 +94,7 @@ def _contents(file: IO[bytes], path: str, files: ExitStack) -> Contents:
             if not x.filename.startswith("__MACOSX")
         }
     if start[0] == 0x80 and path.lower().endswith((".pt", ".pth", ".bin")):
-        return _pytorch(path, is_archive=False)
+        return _pytorch(path, file)
     raise ValueError("it is not a .npy, .npz, .safetensors or .pt file")
 
 
@@ -125,7 +127,20 @@ def _open_npy(file: IO[bytes], size: int, label: str) -> StoredArray:
         dtype = named_dtype("bfloat16")
     elif dtype.kind not in "biuf":
         raise ValueError(f"its dtype is {dtype}; expected real numbers or booleans")
-    return _stored(label, file, file.tell(), size, dtype, shape, fortran)
+    array = _stored(label, file, file.tell(), size, dtype, shape, fortran)
+    if (end := array.offset + math.prod(shape) * dtype.itemsize) < size:
+        file.seek(end)
+        _refuse_more(file, size - end)
+    return array
+
+
+def _refuse_more(file: IO[bytes], size: int) -> None:
+    """Padding is harmless, but more data would be left out without a word."""
+    if file.read(2**16).strip(b"\0\r\n "):
+        raise ValueError(
+            f"{size:,} more bytes follow what was saved first, as after several saves to one open "
+            "file. Give each batch a file, and pass a quoted pattern such as 'batch-*.npy'"
+        )
 
 
 def _safetensors(file: IO[bytes], size: int, path: str) -> Contents:
@@ -150,18 +165,24 @@ def _safetensors(file: IO[bytes], size: int, path: str) -> Contents:
     return dict(sorted(contents.items()))
 
 
-def _pytorch(path: str, is_archive: bool) -> Contents:
+def _pytorch(path: str, old_format: IO[bytes] | None) -> Contents:
     try:
         import torch
     except ImportError:
         raise ValueError("reading a .pt file needs PyTorch: pip install torch") from None
     try:
         with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+            if old_format:
+                old_format.seek(0)
+            content = torch.load(old_format or path, "cpu", weights_only=True, mmap=not old_format)
+    except MemoryError:
+        raise
     except Exception:  # PyTorch's loader raises many kinds, with messages of many lines
         raise ValueError(
             "it is damaged, or holds more than tensors, which is never unpickled"
         ) from None
+    if old_format:
+        _refuse_more(old_format, os.path.getsize(path) - old_format.tell())
 
     def tensors(value: Any, key: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, torch.Tensor):

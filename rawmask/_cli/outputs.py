@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -38,6 +39,11 @@ class Output:
         cleanup.callback(self._discard)
         with self._reporting():
             self.file = open(self.draft, "xb")
+            if os.path.exists(self.destination):  # before anything private is written
+                shutil.copymode(self.destination, self.draft)
+                with contextlib.suppress(OSError):  # which only some users may
+                    shutil.chown(self.draft, group=os.stat(self.destination).st_gid)
+                    shutil.chown(self.draft, user=os.stat(self.destination).st_uid)
             header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
             npy.write_array_header_1_0(self.file, header)
             self.offset = self.file.tell()

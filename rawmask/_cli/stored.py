@@ -3,22 +3,25 @@
 Plain reads, not a memory map: mapped pages count as resident, and a file that shrinks would crash.
 """
 
+import lzma
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rawmask._arrays.dtypes import DType, native
+from rawmask._cli.archives import Member
 from rawmask._problem.layout import Shape
 
 Block = tuple[slice, ...]
 
 WINDOW = 2**24  # bytes that one read may span to pick elements from
 SKIPPABLE = 2**14  # reading past this many unwanted bytes costs as much as another read
-READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error)
+READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 def offset_of(index: Sequence[int], strides: Shape) -> int:
@@ -59,12 +62,23 @@ class StoredArray:
         order = sorted(range(len(block)), key=lambda axis: -self.strides[axis])  # as in the file
         out = np.empty([block[axis].stop - block[axis].start for axis in order], self.dtype)
         offset = self.offset + offset_of([part.start for part in block], self.strides)
-        try:
-            if out.size:
+        if out.size:
+            with self._reporting():
                 self._fill(out, offset, tuple(self.strides[axis] for axis in order))
+        return out.transpose(np.argsort(order).tolist()).astype(native(self.dtype), copy=False)
+
+    def finish(self) -> None:
+        """An archive's checksum covers what no block has read, too."""
+        if isinstance(self.source, Member):
+            with self._reporting():
+                self.source.finish()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
         except READ_ERRORS as error:
             raise FileError(f"{self.label}: cannot be read to its end: {error}") from None
-        return out.transpose(np.argsort(order).tolist()).astype(native(self.dtype), copy=False)
 
     def _fill(self, out: np.ndarray, offset: int, strides: Shape) -> None:
         span = out.itemsize + offset_of([size - 1 for size in out.shape], strides)

@@ -12,7 +12,7 @@ from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
 from rawmask._arrays.errors import DataError, ShapeError
 from rawmask._arrays.placement import as_arrays, beside, namespace, to_host
-from rawmask._autodiff.operations import where
+from rawmask._autodiff.operations import stop_gradient, where
 from rawmask._autodiff.tape import Node, new_node
 from rawmask._autodiff.variable import Variable
 from rawmask._losses.overlaps import Dice
@@ -59,7 +59,8 @@ class Loss(Variable):
     grad: Array = None
     _node: Node | None = None
     _divisor: Array = _FromSummary()  # of a mean
-    _dice: tuple[Dice, Variable] | None = None  # with the pooled overlaps, which `merge` adds up
+    _overlaps: Any = None  # Dice's sums, as a Variable
+    _dice: Dice | None = None  # if those are pooled, so that `merge` must add them up
     _reduction: str
     _summary: Array
     _real: DType
@@ -84,7 +85,7 @@ class Loss(Variable):
         """Format 2 is format 1 with Dice's overlaps."""
         fields = {name: getattr(self, name) for name in _FIELDS}
         if self._dice:
-            fields |= {"format": 2, "dice": tuple(self._dice[0]), "overlaps": self._dice[1].value}
+            fields |= {"format": 2, "dice": tuple(self._dice), "overlaps": self._overlaps.value}
         return {"format": 1, "reduction": self._reduction, **fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -92,11 +93,12 @@ class Loss(Variable):
             raise ValueError(f"This Loss has format {state['format']}: upgrade rawmask to open it.")
         vars(self).update({name: state[name] for name in _FIELDS}, _reduction=state["reduction"])
         if state["format"] == 2:
-            self._dice = Dice(*state["dice"]), Variable(state["overlaps"])
+            self._dice, self._overlaps = Dice(*state["dice"]), Variable(state["overlaps"])
 
     def __copy__(self) -> Self:
-        dice = self._dice and (self._dice[0], Variable(self._dice[1].value))
-        return type(self)(**{**vars(self), "_node": None, "_dice": dice})
+        return type(self)(
+            **{**vars(self), "_node": None, "_overlaps": stop_gradient(self._overlaps)}
+        )
 
 
 def mean_value(total: Any, divisor: Array, empty: float, where: Any = where) -> Any:
@@ -125,7 +127,8 @@ def dice_result(
         weight=weight,
         _reduction=reduction,
         _divisor=samples,
-        _dice=(dice, overlaps) if is_pooled else None,
+        _dice=dice if is_pooled else None,
+        _overlaps=overlaps,
         **counts,
     )
 
@@ -148,13 +151,13 @@ def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss:
         with beside(loss.total), np.errstate(invalid="ignore"):
             for name in ("weight", "count", "invalid"):
                 sums[name] = namespace(loss.total).asarray(sums.get(name, 0) + getattr(loss, name))
-            sums["total"] = sums.get("total", 0) + (loss._dice[1] if loss._dice else _total(loss))
+            sums["total"] = sums.get("total", 0) + (loss._overlaps if loss._dice else _total(loss))
     if first is None:
         raise ValueError("merge: there are no losses to merge.")
     total, weight, reduction = sums.pop("total"), sums.pop("weight"), first._reduction
     with beside(weight), np.errstate(all="ignore"):
         if first._dice:
-            return dice_result(first._dice[0], total, reduction, empty, dtype, **sums)
+            return dice_result(first._dice, total, reduction, empty, dtype, **sums)
         value = total if reduction == "sum" else mean_value(total, weight, empty)
         sums |= {"total": total.value, "weight": weight, "_divisor": weight}
         return _result(value, dtype, _reduction=reduction, **sums)
@@ -182,6 +185,6 @@ def _check_mergeable(loss: object, first: Loss | None) -> None:
         )
     if first.shape != loss.shape:
         raise ShapeError(f"merge: the losses have shapes {first.shape} and {loss.shape}.")
-    kinds = [x._dice and (x._dice[0], x._dice[1].shape) for x in (first, loss)]
+    kinds = [x._dice and (x._dice, x._overlaps.shape) for x in (first, loss)]
     if kinds[0] != kinds[1]:
         raise ValueError("merge: Dice merges only with Dice of the same options and classes.")

@@ -193,7 +193,7 @@ _ENTRIES = (
 CATALOGUE = {entry.loss: entry for entry in _ENTRIES}
 LINEAR_FORMS = {f"linear_{x}": x for x in ("cross_entropy", "token_stats", "distillation_loss")}
 CATALOGUE |= {name: CATALOGUE[plain] for name, plain in LINEAR_FORMS.items()}
-PARAMETERS = {x.name: x for entry in _ENTRIES for x in entry.parameters}
+PARAMETERS = {x.name: x for entry in _ENTRIES for x in entry.parameters}  # the last of each name
 
 
 class Task(NamedTuple):

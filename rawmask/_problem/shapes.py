@@ -70,16 +70,18 @@ def check_same(input: Shape, target: Shape, name: str = "target") -> None:
     raise ShapeError(f"input has shape {input} but {name} has shape {target}. {advice}")
 
 
-def check_per_position(name: str, shape: Shape, positions: Shape) -> None:
+def check_per_position(name: str, shape: Shape, positions: Shape, is_file: bool = False) -> None:
     """A mask or weight has the positions' number of axes, each of full size or of size 1."""
     if shape == positions or (len(shape) == len(positions) and _fits(shape, positions)):
         return
-    placements = [
-        f"{name}[{', '.join(':' if axis in kept else 'None' for axis in range(len(positions)))}]"
-        for kept in itertools.combinations(range(len(positions)), len(shape))
-        if _fits(shape, tuple(positions[axis] for axis in kept))
-    ]
-    advice = f" Say which axes are missing: {' or '.join(placements)}." if placements else ""
+    axes, placements = range(len(positions)), []
+    for kept in itertools.combinations(axes, len(shape)):
+        if _fits(shape, tuple(positions[axis] for axis in kept)):
+            saved = tuple(shape[kept.index(axis)] if axis in kept else 1 for axis in axes)
+            index = ", ".join(":" if axis in kept else "None" for axis in axes)
+            placements.append(str(saved) if is_file else f"{name}[{index}]")
+    lead = "Save it with shape" if is_file else "Say which axes are missing:"
+    advice = f" {lead} {' or '.join(dict.fromkeys(placements))}." if placements else ""
     raise ShapeError(
         f"{name} has shape {shape} but the positions have shape {positions}; expected "
         f"{len(positions)} axes, each of the full size or of size 1.{advice}"

@@ -47,9 +47,14 @@ def no_address(tensor: Tensor) -> int:
     return 0
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Are its values not those in its memory? Autograd makes such zeros."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
 def array_of(tensor: Tensor) -> Array:
     """A view, which keeps the tensor's memory alive."""
-    tensor, gpu = tensor.resolve_neg() if tensor.is_neg() else tensor, gpu_of(tensor)
+    tensor, gpu = tensor.clone() if is_lazy(tensor) else tensor, gpu_of(tensor)
     dtype, shape, address = (
         numpy_dtype(tensor.dtype),
         tuple(tensor.shape),

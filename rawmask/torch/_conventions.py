@@ -8,6 +8,9 @@ from torch import Tensor
 
 from rawmask._problem.options import documenting
 
+if torch.__version__ < (2, 9):
+    raise ImportError(f"rawmask.torch needs PyTorch 2.9 or newer, but this is {torch.__version__}.")
+
 takes_options = documenting("""
     Options of every loss (docs/pytorch.md has the details):
         mask: True keeps a position. What is masked may hold anything.

@@ -60,7 +60,8 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
         if key not in operators.CONSTANTS:
             settings[key] = value.item() if isinstance(value, Tensor) else value
         elif value is not None:
-            tensors[key] = constant(name, key, value, input, key == formula.second_input)
+            shown = arguments["words"].get(key, key) if "words" in arguments else key
+            tensors[key] = constant(name, shown, value, input, key == formula.second_input)
     reduction, has_table = (
         settings["reduction"],
         formula.has_overlaps or settings.get("by_axis") is not None,

@@ -139,6 +139,7 @@ class LossOnTensors:
         """The input's gradient, and perhaps the `second_input`'s. One launch, which counts nothing."""
         task, formula, input = self.task, self.task.formula, tensors["input"]
         if formula.has_overlaps:
+            upstream = _loadable("upstream", upstream)
             saved = saved | {"table": upstream.to(real_dtype(input.dtype)).contiguous()}
         elif task.by_axis is not None:
             positions = input.dim() - (task.axis is not None)
@@ -183,7 +184,7 @@ class LossOnTensors:
                     )
                 dtype, strides = tensor.dtype, tensor.stride()
                 is_usual = dtype in _FLOATS or (dtype is torch.int64 and name != "input")
-                if not is_usual or len(strides) > MAX_AXES or tensor.is_neg():
+                if not is_usual or len(strides) > MAX_AXES or bridge.is_lazy(tensor):
                     tensor = _loadable(name, tensor)
                     dtype, strides = tensor.dtype, tensor.stride()
                 loadable[name] = tensor
@@ -214,7 +215,7 @@ def _loadable(name: str, tensor: Tensor) -> Tensor:
         tensor = tensor.double()
     if tensor.dim() > MAX_AXES and 0 not in tensor.stride():
         tensor = tensor.contiguous()
-    return tensor.resolve_neg()
+    return tensor.clone() if bridge.is_lazy(tensor) else tensor
 
 
 @functools.lru_cache(maxsize=512)

@@ -33,7 +33,7 @@ def obstacle(model: Any) -> str | None:
         or head._backward_pre_hooks
     ):
         return "its head has hooks, which may need the logits"
-    if super(Patched, model).loss_function is not ForCausalLMLoss:  # type: ignore[misc]
+    if model.loss_function is not ForCausalLMLoss:
         return "its loss_function is not transformers' own for causal models"
     return None
 
@@ -42,17 +42,6 @@ class Patched:
     """Goes before the model's class."""
 
     _rawmask_options: dict[str, Any] | None  # None if it is switched off
-
-    @property
-    def loss_function(self) -> Any:
-        own = super().loss_function  # type: ignore[misc]
-        if own is not ForCausalLMLoss or self._rawmask_options is None:
-            return own
-        return functools.partial(_loss, **self._rawmask_options)
-
-    @loss_function.setter
-    def loss_function(self, function: Any) -> None:
-        self._loss_function = function
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """pickle would look this class up by its name, and find the unpatched one."""
@@ -78,12 +67,15 @@ def patched_class(base: Any) -> type:
         if reason := obstacle(self):
             warn(f"rawmask: this model builds its logits after all, because {reason}.")
             return base.forward(self, *arguments, **keywords)
-        head = self.get_output_embeddings()
+        head, had_own = self.get_output_embeddings(), hasattr(self, "_loss_function")
         head.forward = functools.partial(DeferredLogits.of, head)
+        self._loss_function = functools.partial(_loss, **self._rawmask_options)
         try:
             return _without_logits(base.forward(self, *arguments, **keywords))
         finally:
-            del head.forward
+            del head.forward, self._loss_function
+            if had_own:
+                self._loss_function = ForCausalLMLoss
 
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(base.__name__, (Patched, base), names | {"forward": forward})

@@ -1,5 +1,6 @@
 """What NVIDIA's assembler makes of the kernels."""
 
+import importlib.metadata
 import re
 
 import numpy as np
@@ -9,10 +10,10 @@ from rawmask._arrays.device import Program, get_device
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, named_dtype
 from rawmask._backends import load_backend
 from rawmask._backends.gpu import cpp
-from rawmask._backends.gpu.plan import Kernel
+from rawmask._backends.gpu.plan import ROOMY, Kernel
 from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.jit.binding import bind
-from rawmask._problem.catalogue import CATALOGUE
+from rawmask._problem.catalogue import CATALOGUE, task_for, variant
 from rawmask._problem.record import CALL, OPERAND, PARTIAL, SUMMARY
 from tests import backends
 from tests.emulator import machine_code, toolchain
@@ -21,7 +22,17 @@ from tests.emulator.executable import Grid
 pytestmark = pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
 BFLOAT16, FLOAT16 = named_dtype("bfloat16"), np.dtype(np.float16)
 CROSS_ENTROPY = CATALOGUE["cross_entropy"]
-FORMULAS = [*dict.fromkeys(CATALOGUE.values()), CROSS_ENTROPY.smoothed]
+CAPPED, ENTROPY = variant(CROSS_ENTROPY, transform=2), CATALOGUE["token_stats"]
+MASKED = variant(CROSS_ENTROPY, masks_classes=True)
+PAIRS = [task_for(CATALOGUE["distillation_loss"], {"beta": x}).formula for x in (0, 0.5, 1)]
+FORMULAS = [*dict.fromkeys(CATALOGUE.values()), CROSS_ENTROPY.smoothed, CAPPED, MASKED, *PAIRS]
+FORMULAS.remove(CATALOGUE["distillation_loss"])
+
+
+@pytest.fixture
+def pinned_toolkit():
+    if not importlib.metadata.version("cuda-toolkit").startswith("13.5."):
+        pytest.skip("registers and instructions are counted for CUDA 13.5")
 
 
 def long_rows(formula, dtype, gradient=True, shifted=False):
@@ -38,11 +49,15 @@ def images(formula, dtype, gradient=True, cached=True, pixels=4):
 
 def kernels_of(formula, dtype):
     loops = ["rows"] if formula.has_labels or formula.is_soft else ["pointwise"]
-    loops += ["tiles"] * formula.has_labels
+    if formula.kind == "pairs" or formula.has_overlaps:
+        loops = ["pairs" if formula.kind == "pairs" else formula.loss.removesuffix("_loss")]
+    is_whole = loops != ["rows"] or formula.masks_classes or formula.picks_label
+    is_tuned = formula.has_labels and not is_whole
+    loops += ["tiles"] * is_tuned
     yield from (Kernel(loop, formula, dtype, x) for loop in loops for x in (False, True))
-    if "rows" in loops:
+    if not is_whole:
         yield Kernel("split_rows", formula, dtype)
-    if formula.has_labels:
+    if is_tuned:
         for gradient, is_special in ((False, False), (True, False), (True, True)):
             yield images(formula, dtype, gradient, cached=is_special)
             if dtype != FLOAT64:
@@ -57,8 +72,15 @@ LOOPS = [
     Kernel("rows", CROSS_ENTROPY, BFLOAT16, True),
     Kernel("split_rows", CROSS_ENTROPY, BFLOAT16),
     Kernel("pointwise", CATALOGUE["mse_loss"], BFLOAT16, True),
+    Kernel("pairs", PAIRS[1], BFLOAT16, True),
+    Kernel("dice", CATALOGUE["dice_loss"], FLOAT32),
+    Kernel("sigmoid_dice", CATALOGUE["sigmoid_dice_loss"], FLOAT32),
+    Kernel("by_index", CATALOGUE["masked_mean"], FLOAT32),
 ]
 DEMANDING = [
+    long_rows(CAPPED, BFLOAT16),
+    long_rows(ENTROPY, BFLOAT16),
+    Kernel("rows", MASKED, BFLOAT16, True),
     long_rows(CROSS_ENTROPY.smoothed, BFLOAT16),
     long_rows(CROSS_ENTROPY, FLOAT32, shifted=True),
     images(CROSS_ENTROPY, FLOAT32),
@@ -68,7 +90,7 @@ DEMANDING = [
     Kernel("rows", CATALOGUE["kl_divergence"], FLOAT16, True),
     Kernel("pointwise", CATALOGUE["binary_cross_entropy_with_logits"], FLOAT16, True),
 ]
-EVERY_KERNEL = LOOPS[:1] + [
+EVERY_KERNEL = [LOOPS[0], LOOPS[-1]] + [
     kernel
     for formula in FORMULAS
     for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
@@ -100,16 +122,17 @@ def test_assembles(name, kernel, architecture):
 
 
 @each_kernel(LOOPS + DEMANDING)
-def test_resources(name, kernel):
+def test_resources(name, kernel, pinned_toolkit):
     code = machine_code.inspect(load_backend(name).compiler(kernel, 90))
     assert code.local_bytes == 0
     assert not [x for x in code.opcodes if re.match(r"(ATOM|RED).*\.(F16|BF16|F32|F64)", x)]
     # A float atomic may also be a loop of these. The ticket takes three, and is in no loop.
-    assert sum(".CAS" in x for x in code.opcodes) == 3
+    takes_ticket = kernel.loop != "by_index" and not ("dice" in kernel.loop and kernel.gradient)
+    assert sum(".CAS" in x for x in code.opcodes) == 3 * takes_ticket
     if kernel.dtype == FLOAT64:
         return  # each of its values takes two registers
-    assert code.registers <= 64
-    if kernel.formula is None:
+    assert code.registers <= (128 if kernel.loop in ROOMY else 64)
+    if kernel.loop in ("count", "by_index", *ROOMY) or kernel.formula.picks_label:
         return
     # The loops over elements. Without a gradient, adding up the blocks' sums takes vectors too.
     inner = code.tightest_loops(r"LD.*\.128" if kernel.loop == "pointwise" else "MUFU.EX2")
@@ -136,7 +159,7 @@ def streaming_loops(kernel):
         (CROSS_ENTROPY.smoothed, True, 24),
     ],
 )
-def test_instructions_for_each_bfloat16_logit(formula, gradient, budget):
+def test_instructions_for_each_bfloat16_logit(formula, gradient, budget, pinned_toolkit):
     cached, held = streaming_loops(long_rows(formula, BFLOAT16, gradient))
     assert (len(cached), len(held)) == ((2, 2) if gradient else (0, 1))
     for passes in (cached, held):

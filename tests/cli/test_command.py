@@ -67,7 +67,10 @@ def as_flags(name, arguments, options):
         if isinstance(value, np.ndarray):
             np.save(f"{key}.npy", value)
             value = f"{key}.npy"
-        flags += [value] if isinstance(key, int) else [f"--{key.replace('_', '-')}", value]
+        if isinstance(value, bool):
+            flags.append(f"--{'no-' * (not value)}{key.replace('_', '-')}")
+        else:
+            flags += [value] if isinstance(key, int) else [f"--{key.replace('_', '-')}", value]
     return flags
 
 
@@ -85,7 +88,9 @@ def check(name, arguments, options, *extra, expected=None):
 
 
 def test_it_knows_every_loss():
-    assert set(NAMES) == {row.name for row in LOSSES} | {"linear_cross_entropy"}
+    assert set(NAMES) == {
+        x for x in rm.__all__ if re.search("entropy|_loss|_div|_stats|_mean", x)
+    } - {"pointwise_loss"}
 
 
 @each(LOSSES)
@@ -296,6 +301,10 @@ DAMAGED = {
     "a cut safetensors header": (safetensors_bytes({"x": ENTRY})[:20], "truncated"),
     "cut safetensors data": (safetensors_bytes({"x": ENTRY}, bytes(15)), "truncated"),
     "wrong offsets": (safetensors_bytes({"x": ENTRY | {"data_offsets": [0, 8]}}), "damaged"),
+    "two saves": (NPY + NPY, "several saves"),
+    "appended rows": (NPY + np.ones(9).tobytes(), "72 more bytes"),
+    "two saves in a member": (as_bytes(zipped, NPY + NPY), "several saves"),
+    "two archives": (NPZ + NPZ, "several archives"),
     "no entry": (safetensors_bytes({"x": 3}), "damaged"),
 }
 
@@ -323,6 +332,15 @@ def test_a_damaged_file_gets_one_line(how):
         ("cross_entropy x.npy y.npy --grad x.npy", "never replaced"),
         ("cross_entropy x.npy y.npy --mask m.npy --per-position link.npy", "never replaced"),
         ("cross_entropy x.npy y.npy --grad g.npy --per-position ./g.npy", "share a file"),
+        ("mse_loss x.npy x.npy --mask m.npy", "Save it with shape (40, 1)."),
+        ("cross_entropy axis=1/x.npy y.npy", "rawmask: axis=1/x.npy: No such file"),
+        ("cross_entropy x.npy y.npy --class-weight y.npy", "y.npy: class_weight has shape (40,)"),
+        ("cross_entropy x.npy y.npy --by-axis 0 --reduction sequence-mean", "by_axis goes with"),
+        ("dice_loss x.npy y.npy --per-position p.npy", "takes no --per-position"),
+        ("token_stats x.npy y.npy --grad g.npy", "takes no --grad"),
+        ("gaussian_nll_loss x.npy x.npy", "needs --var"),
+        ("cross_entropy x-*.npy y.npy", "x-*.npy: no file matches"),
+        ("cross_entropy [xm].npy y.npy", "is 2 file(s), but y.npy is 1"),
         ("cross_entropy x.npy y.npy --grad nowhere/g.npy", "cannot be written"),
     ],
 )
@@ -351,6 +369,7 @@ def test_the_report_and_its_warning(clean):
     assert [line.split()[0] for line in result.stdout.splitlines()] == [
         "cross_entropy",
         "perplexity",
+        "accuracy",
         "kept",
         "backend",
     ]
@@ -383,13 +402,13 @@ def four_gigabytes(shape, fortran_order=False):
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_leaves_no_file(number):
     process = subprocess.Popen(
         [*COMMAND, *four_gigabytes((2**15, 2**15)), "--grad", "g.npy"],
         env=ENVIRONMENT,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     )
     while process.poll() is None and not any(
         x.stat().st_blocks > 1000 for x in Path().glob(".rawmask*")

@@ -53,6 +53,8 @@ CALLS = {
     "cross_entropy": [
         lambda: ([torch.randn(9, 5)], [labels(9)], {}),
         lambda: ([torch.randn(5)], [torch.tensor(2)], {}),
+        lambda: ([torch.randn(5)], [torch.tensor([2])], {}),
+        lambda: ([torch.randn(3, 5)], [unit(3, 5)], {"ignore_index": -1}),
         lambda: ([torch.randn(3, 5, 4, 2)], [labels(3, 4, 2), unit(5)], {"label_smoothing": 0.1}),
         lambda: (
             [torch.randn(3, 4, 5).transpose(1, 2)],
@@ -73,7 +75,6 @@ CALLS = {
     ],
     "nll_loss": [
         lambda: ([torch.randn(3, 5, 4)], [labels(3, 4), unit(5)], {}),
-        lambda: ([torch.randn(5)], [torch.tensor([2])], {}),
     ],
     "smooth_l1_loss": [lambda: ([torch.randn(4, 3), unit(4, 3)], [], {"beta": 0.5})],
     "gaussian_nll_loss": [

@@ -1,0 +1,95 @@
+"""Files that continue each other along the positions' first axis. One is open at a time."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+from rawmask._arrays.errors import ShapeError
+from rawmask._arrays.placement import float_dtype
+from rawmask._cli.dataset import Dataset
+from rawmask._cli.formats import open_array, split_key
+from rawmask._cli.stored import FileError, StoredArray
+from rawmask._cli.wording import in_flags
+from rawmask._problem.layout import Shape
+
+
+def _natural(path: str) -> list[int | str]:
+    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", path, flags=re.ASCII))]
+
+
+def expand(argument: str) -> list[str]:
+    """PATTERN or PATTERN:KEY, in natural order. A file that exists is never a pattern."""
+    if os.path.exists(split_key(argument)[0]) or not re.search(r"[*?[]", argument):
+        return [argument]
+    for end in (len(argument), *(i for i in reversed(range(len(argument))) if argument[i] == ":")):
+        if paths := glob.glob(os.path.expanduser(argument[:end])):
+            return [path + argument[end:] for path in sorted(sorted(paths), key=_natural)]
+    raise FileError(f"{argument}: no file matches")
+
+
+class Shards:
+    def __init__(
+        self, arguments: dict[str, str], fit: Callable[[dict[str, StoredArray]], Dataset]
+    ) -> None:
+        self.arguments, self.fit = arguments, fit
+        self.files = {name: expand(x) for name, x in arguments.items()}
+        self.count = len(self.files["input"])
+        for name, files in self.files.items():
+            if len(files) != self.count and (len(files) > 1 or name == "target"):
+                raise self._unpaired(name)
+        self.positions: list[Shape] = []
+        self.inputs: list[StoredArray] = []
+        self.blocks, self.splits_sequences = 0, False
+        for dataset in self:
+            self.positions.append(dataset.positions)
+            self.inputs.append(input := dataset.arrays["input"])
+            self.axis, blocks, first = dataset.axis, dataset.blocks(), self.inputs[0]
+            self.blocks += len(blocks)
+            self.splits_sequences |= blocks[-1][1:] != blocks[0][1:]
+            float_dtype(input, input.label)
+            if self.count > 1 and not dataset.positions:
+                raise FileError(f"{input.label}: a shard needs an axis of positions")
+            if len(input.shape) != len(first.shape) or (
+                self.axis is not None and input.shape[self.axis] != first.shape[self.axis]
+            ):
+                raise FileError(
+                    f"{input.label}: its shape is {input.shape}, but that of {first.label} is {first.shape}"
+                )
+
+    def _unpaired(self, name: str) -> FileError:
+        return FileError(
+            f"{self.arguments['input']} is {self.count} file(s), but {self.arguments[name]} is "
+            f"{len(self.files[name])}; expected one for each"
+        )
+
+    def __iter__(self) -> Iterator[Dataset]:
+        for number in range(self.count):
+            with ExitStack() as files:
+                arrays = {
+                    name: open_array(x[number % len(x)], files) for name, x in self.files.items()
+                }
+                try:
+                    dataset = self.fit(arrays)
+                except ShapeError as error:
+                    labels = ", ".join(x.label for x in arrays.values())
+                    raise FileError(f"{labels}: {in_flags(error)}") from None
+                for name, array in dataset.arrays.items():  # only what is broadcast serves all
+                    if (
+                        len(self.files[name]) < self.count
+                        and array.shape[:1] != (1,)
+                        and name != "pos_weight"
+                    ):
+                        raise self._unpaired(name)
+                yield dataset
+
+    def joined(self, shapes: list[Shape], axis: int, flag: str) -> Shape:
+        """The shape of one output for all."""
+        if len(shapes) == 1:
+            return shapes[0]
+        if len({x[:axis] + x[axis + 1 :] for x in shapes}) > 1:
+            raise FileError(
+                f"{self.arguments['input']}: {flag} needs shards that differ only in their first axis"
+            )
+        return (*shapes[0][:axis], sum(x[axis] for x in shapes), *shapes[0][axis + 1 :])
