@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from bench import report
-from bench.cases import CPU_SUITE, DTYPES, GPU_SUITE, LOSSES, MODES, Case
+from bench.cases import CPU_SUITE, DTYPES, GPU_SUITE, LOSSES, MODES, OPTIONS, Case
 from bench.measure import GpuClock, HostClock, Result, measure
 
 PEERS = ["torch", "compile", "jax", "cupy", "liger", "quack", "cce"]
@@ -32,6 +32,7 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     )
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--kept", type=float, nargs="+", default=[1.0, 0.5, 0.15], help="fractions")
+    parser.add_argument("--option", choices=OPTIONS, default="")
     parser.add_argument("--mode", choices=MODES, default="fused")
     parser.add_argument(
         "--backend", choices=["cpu", "cupy", "numba-cuda"], nargs="+", default=["cpu"]
@@ -55,15 +56,20 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
 
     suite = CPU_SUITE if options.backend == ["cpu"] else GPU_SUITE
     if not (options.loss or options.shape):
-        if {"--dtype", "--kept", "--mode"} & {x.partition("=")[0] for x in arguments}:
+        if {"--dtype", "--kept", "--mode", "--option"} & {x.partition("=")[0] for x in arguments}:
             options.loss = LOSSES[0]
         else:
             return options, suite
     loss = options.loss or LOSSES[0]
     shape = tuple(options.shape or next(x.shape for x in suite + CPU_SUITE if x.loss == loss))
-    if len(shape) != 3 if loss == "linear_cross_entropy" else loss == LOSSES[0] and len(shape) < 2:
+    if options.option and loss != {"softcap": LOSSES[0], "by_axis": LOSSES[1]}[options.option]:
+        parser.error("--option softcap goes with cross_entropy, and by_axis with mse_loss")
+    if len(shape) != 3 if "linear" in loss else Case(loss, shape).has_classes and len(shape) < 2:
         parser.error(f"--shape {shape} does not suit {loss}")
-    return options, [Case(loss, shape, kept, options.mode, options.dtype) for kept in options.kept]
+    return options, [
+        Case(loss, shape, kept, options.mode, options.dtype, options.option)
+        for kept in options.kept
+    ]
 
 
 def main(arguments: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numba
 import numpy as np
 
 import rawmask as rm
-from bench.cases import Case, Data
+from bench.cases import LOSSES, Case, Data
 from bench.graphs import Run, captured_by_cupy
 from rawmask._arrays.device import get_device
 from rawmask._arrays.placement import to_host
@@ -17,7 +18,7 @@ from rawmask._arrays.placement import to_host
 
 class Contender(NamedTuple):
     name: str
-    role: str  # "rawmask", "peer", "copy", or a sweep's "variant"
+    role: str  # "rawmask", "peer", "copy", a sweep's "variant", or "plain": without the option
     run: Run  # gives the loss, then its gradients, freshly allocated
     to_numpy: Callable[[Any], np.ndarray] = to_host
     capture: Callable[[Run], Run] | None = captured_by_cupy  # None if it makes the host wait
@@ -35,6 +36,11 @@ def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> I
         ours = Contender(name, "rawmask", _rawmask(case, placed, backend, int(data.mask.sum())))
         # CuPy cannot capture cuBLAS.
         yield ours._replace(capture=None) if case.loss == "linear_cross_entropy" else ours
+    if case.option or case.loss == "token_stats":
+        plain = replace(case, loss="cross_entropy") if case.loss == "token_stats" else case
+        yield Contender(
+            "rawmask, plain", "plain", _rawmask(plain, placed, backends[0], 0, case.option)
+        )
     if case.loss != "linear_cross_entropy":  # which is bound by arithmetic, not by memory
         source = placed.inputs[0]
         yield Contender("copy", "copy", lambda: (source.copy() if on_gpu else _copy(source),))
@@ -47,36 +53,54 @@ def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> I
         from bench import jax_peer
 
         yield from jax_peer.contenders(case, data, on_gpu)
-    if "cupy" in peers and on_gpu and case.loss != "linear_cross_entropy":
+    if "cupy" in peers and on_gpu and case.loss in LOSSES[:3] and not case.option:
         yield Contender("CuPy", "peer", lambda: array_expressions(get_device().xp, case, placed))
 
 
-def _rawmask(case: Case, data: Data, backend: str, kept: int) -> Run:
-    function = getattr(rm, case.loss)
-    options: dict[str, Any] = {"backend": backend}
-    if case.loss == "linear_cross_entropy":
-        options["max_kept"] = kept
-    elif case.has_labels:
-        options["axis"] = 1
-    else:
-        options["mask"] = data.mask
+def objective(
+    library: Any, case: Case, kept: int, without: str = "", **more: Any
+) -> Callable[..., Any]:
+    """`(*inputs, target, mask, **keywords) -> loss`, with rawmask or its adapter."""
+    function = getattr(library, case.loss)
+    options = {name: x for name, x in case.options.items() if name != without} | more
+    options |= {"max_kept": kept} if "linear" in case.loss else {}
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        *arrays, mask = arguments
+        if case.loss == "gaussian_nll_loss":  # whose variance comes after its target
+            arrays.append(arrays.pop(1))
+        result = function(
+            *arrays, **options, **keywords, **({"mask": mask} if case.needs_mask else {})
+        )
+        return (
+            (0.1 * result.entropy + result.log_prob).mean()
+            if case.loss == "token_stats"
+            else result
+        )
+
+    return call
+
+
+def _rawmask(case: Case, data: Data, backend: str, kept: int, without: str = "") -> Run:
+    function = objective(rm, case, kept, without, backend=backend)
 
     def loss_only() -> tuple[Any, ...]:
-        return (function(*data.inputs, data.target, **options).value,)
+        return (function(*data.inputs, data.target, data.mask).value,)
 
     def fused() -> tuple[Any, ...]:
-        loss = function(*data.inputs, data.target, grad=True, **options)
+        loss = function(*data.inputs, data.target, data.mask, grad=True)
         return loss.value, loss.grad
 
     def through_tape() -> tuple[Any, ...]:
         tape = rm.Tape()
         variables = [tape.watch(x) for x in data.inputs]
-        loss = function(*variables, data.target, **options)
-        return loss.value, *tape.gradient(loss, variables)
+        loss = function(*variables, data.target, data.mask)
+        return loss.value, *tape.gradient(loss.sum() if loss.ndim else loss, variables)
 
     if case.mode == "loss":
         return loss_only
-    return fused if case.mode == "fused" and len(data.inputs) == 1 else through_tape
+    can_fuse = len(data.inputs) == 1 and case.loss != "token_stats"
+    return fused if case.mode == "fused" and can_fuse else through_tape
 
 
 _pool = ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS)

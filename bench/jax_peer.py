@@ -20,21 +20,47 @@ def contenders(case: Case, data: Data, on_gpu: bool) -> Iterator[Contender]:
     def objective(inputs: list[Any], target: Any, mask: Any) -> Any:
         x = inputs[0] @ inputs[1].T if case.loss == "linear_cross_entropy" else inputs[0]
         x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        axes = (0, *range(2, x.ndim))
+        if case.option == "by_axis":
+            kept = target == target
+            return jnp.square(jnp.where(kept, x - target, 0)).sum(axes) / kept.sum(axes)
+        if case.option == "softcap":
+            x = 30 * jnp.tanh(x / 30)
         if case.has_labels:
             losses = optax.softmax_cross_entropy_with_integer_labels(
                 x, jnp.maximum(target, 0), axis=1
             )
         elif case.loss == "mse_loss":
             losses = optax.squared_error(x, target)
+        elif case.loss == "distillation_loss":
+            logs = (jax.nn.log_softmax(a.astype(x.dtype)) for a in (x, target))
+            losses = optax.losses.kl_divergence_with_log_targets(*logs)
+        elif case.loss == "gaussian_nll_loss":
+            var = jnp.maximum(inputs[1], 1e-6)
+            losses = (jnp.log(var) + jnp.square(x - target) / var) / 2
         else:
             losses = optax.sigmoid_binary_cross_entropy(x, target)
-        return jnp.where(mask, losses, 0).sum() / mask.sum()
+        if case.loss == "token_stats":
+            log_p = jax.nn.log_softmax(x)
+            return jnp.where(mask, -0.1 * (jnp.exp(log_p) * log_p).sum(1) - losses, 0).mean()
+        mean = jnp.where(mask, losses, 0).sum() / mask.sum()
+        if case.loss != "dice_loss":
+            return mean
+        p, one_hot = (
+            jax.nn.softmax(x, 1) * mask[:, None],
+            jax.nn.one_hot(target, x.shape[1], axis=1),
+        )
+        return (
+            mean
+            + 1
+            - ((2 * (p * one_hot).sum(axes) + 1e-5) / ((p + one_hot).sum(axes) + 1e-5)).mean()
+        )
 
     def results(*arguments: Any) -> tuple[Any, ...]:
         if case.mode == "loss":
             return (objective(*arguments),)
-        loss, gradients = jax.value_and_grad(objective)(*arguments)
-        return loss, *gradients
+        loss, pull_back = jax.vjp(lambda x: objective(x, *arguments[1:]), arguments[0])
+        return loss, *pull_back(jnp.ones_like(loss))[0]
 
     compiled = jax.jit(results)
     arguments = jax.device_put(tuple(data), jax.devices("gpu" if on_gpu else "cpu")[0])

@@ -104,7 +104,7 @@ def _agreeing(case: Case, contenders: list[Contender]) -> tuple[list[Contender],
     expected, agreeing, left_out = _answer(contenders[0]), contenders[:1], {}
     for contender in contenders[1:]:
         try:
-            if contender.role != "copy":
+            if contender.role not in ("copy", "plain"):
                 _compare(_answer(contender), expected, case.dtype)
             agreeing.append(contender)
         except Exception as error:

@@ -82,14 +82,19 @@ def details(result: Result) -> str:
 
 
 def summary(results: list[Result]) -> str:
-    lines = [["Case", "rawmask", "Fastest peer", "Times as fast", "Time over copy"]]
+    lines = [["Case", "rawmask", "Fastest peer", "Times as fast", "Time over copy", "Over plain"]]
     for result in results:
         ours = next((x for x in result["contenders"] if x["role"] == "rawmask"), None)
         if ours is None:
             continue
         peer = _fastest(result, "peer")
         theirs = f"{_duration(peer['seconds'])} ({peer['name']})" if peer else ""
-        lines.append([result["title"], _duration(ours["seconds"]), theirs, *_ratios(result, ours)])
+        plain = _fastest(result, "plain")
+        ratios = (
+            *_ratios(result, ours),
+            f"{ours['seconds'] / plain['seconds']:.2f}" if plain else "",
+        )
+        lines.append([result["title"], _duration(ours["seconds"]), theirs, *ratios])
     return markdown(lines)
 
 

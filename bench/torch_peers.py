@@ -12,6 +12,7 @@ from torch.nn import functional
 import rawmask.torch
 from bench.cases import Case, Data
 from bench.contenders import Contender
+from bench.contenders import objective as rawmasks
 from bench.graphs import captured_by_pytorch
 
 Objective = Callable[..., torch.Tensor]  # (*inputs, target, mask) -> loss
@@ -29,7 +30,51 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().float().cpu().numpy()
 
 
+def _token_stats(x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    log_p = x.log_softmax(1)
+    stats = log_p.gather(1, y.clamp(0)[:, None])[:, 0] - 0.1 * (log_p.exp() * log_p).sum(1)
+    return torch.where(mask, stats, 0).mean()
+
+
+def _distillation(x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    terms = functional.kl_div(x.log_softmax(1), y.log_softmax(1), reduction="none", log_target=True)
+    return torch.where(mask, terms.sum(1), 0).sum() / mask.sum()
+
+
+def _dice(x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    log_p, axes = x.log_softmax(1), (0, *range(2, x.dim()))
+    p = log_p.exp() * mask[:, None]
+    one_hot = y[:, None] == torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.dim() - 2))
+    dice = (2 * (p * one_hot).sum(axes) + 1e-5) / (p.sum(axes) + one_hot.sum(axes) + 1e-5)
+    return 1 - dice.mean() + functional.nll_loss(log_p, y)
+
+
+def _gaussian(
+    x: torch.Tensor, var: torch.Tensor, y: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """By hand, since PyTorch's function checks the variances on the host, which splits a graph."""
+    var = var.clamp(min=1e-6)
+    return torch.where(mask, var.log() + (x - y).square() / var, 0).sum() / (2 * mask.sum())
+
+
+def _by_channel(x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    kept, axes = y == y, (0, *range(2, x.dim()))
+    return torch.where(kept, x - y, 0).square().sum(axes) / kept.sum(axes)
+
+
+_BY_HAND: dict[str, Objective] = {
+    "token_stats": _token_stats,
+    "distillation_loss": _distillation,
+    "dice_loss": _dice,
+    "gaussian_nll_loss": _gaussian,
+    "by_axis": _by_channel,
+    "softcap": lambda x, y, mask: functional.cross_entropy(30 * (x / 30).tanh(), y),
+}
+
+
 def _plain(case: Case) -> Objective:
+    if by_hand := _BY_HAND.get(case.option or case.loss):
+        return by_hand
     if case.loss == "linear_cross_entropy":
         return lambda x, w, y, mask: functional.cross_entropy(x @ w.T, y)
     if case.has_labels:
@@ -44,23 +89,16 @@ def _kept_rows_first(plain: Objective) -> Objective:
     def objective(x: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
         *weights, y, mask = rest
         rows = mask.nonzero()[:, 0]  # on a GPU, this makes the host wait
-        return plain(x.index_select(0, rows), *weights, y[rows], mask)
+        return plain(x.index_select(0, rows), *weights, y[rows], mask[rows])
 
     return objective
 
 
-def _adapter(case: Case, kept: int) -> Objective:
-    function = getattr(rawmask.torch, case.loss)
-    if case.loss == "linear_cross_entropy":
-        return lambda x, w, y, mask: function(x, w, y, max_kept=kept)
-    if case.has_labels:
-        return lambda x, y, mask: function(x, y)
-    return lambda x, y, mask: function(x, y, mask=mask)
-
-
 def _objectives(case: Case, on_gpu: bool, peers: list[str]) -> Iterator[tuple[str, Objective]]:
     plain, is_linear = _plain(case), case.loss == "linear_cross_entropy"
-    has_rows = is_linear or (case.has_labels and len(case.shape) == 2)
+    has_rows = is_linear or (
+        case.has_classes and len(case.shape) == 2 and case.loss != "token_stats"
+    )
     if "torch" in peers:
         yield "PyTorch", plain
         if has_rows and case.kept < 1:
@@ -75,6 +113,7 @@ def _objectives(case: Case, on_gpu: bool, peers: list[str]) -> Iterator[tuple[st
     if "compile" in peers:
         torch.compiler.reset()
         yield "torch.compile", torch.compile(plain, dynamic=False)
+    has_rows &= case.loss.endswith("cross_entropy") and not case.option
     if "liger" in peers and on_gpu and has_rows and find_spec("liger_kernel"):
         from liger_kernel.transformers import functional as liger
 
@@ -102,7 +141,7 @@ def contenders(case: Case, data: Data, on_gpu: bool, peers: list[str]) -> Iterat
     device, differentiates = "cuda" if on_gpu else "cpu", case.mode != "loss"
     shared = [_tensor(x, device).requires_grad_(differentiates) for x in data.inputs]
     constants = _tensor(data.target, device), _tensor(data.mask, device)
-    adapter = [(ADAPTER, _adapter(case, int(data.mask.sum())))] * ("torch" in peers)
+    adapter = [(ADAPTER, rawmasks(rawmask.torch, case, int(data.mask.sum())))] * ("torch" in peers)
     for name, objective in (*adapter, *_objectives(case, on_gpu, peers)):
         # Liger overwrites its logits with their gradient, so it gets its own.
         inputs = (
@@ -115,7 +154,11 @@ def contenders(case: Case, data: Data, on_gpu: bool, peers: list[str]) -> Iterat
             objective: Objective = objective, inputs: list[torch.Tensor] = inputs
         ) -> tuple[Any, ...]:
             loss = objective(*inputs, *constants)
-            return (loss, *torch.autograd.grad(loss, inputs)) if differentiates else (loss,)
+            return (
+                (loss, *torch.autograd.grad(loss.sum() if loss.dim() else loss, inputs))
+                if differentiates
+                else (loss,)
+            )
 
         capture = None if name in _WAIT_FOR_THE_GPU else captured_by_pytorch
         yield Contender(name, "rawmask" if name == ADAPTER else "peer", run, _to_numpy, capture)

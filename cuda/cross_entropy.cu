@@ -14,7 +14,7 @@
 // Python defines these before the file is compiled:
 //   STORAGE, FORMULA   the input's type, and the loss: it may be smoothed, or the focal loss
 //   GRADIENT           whether a gradient is written
-//   THREADS            in a block
+//   THREADS            in a block; MAX_THREADS is how many must fit a multiprocessor
 //   HELD, AHEAD        vectors that a thread holds in registers, and has on their way to the cache
 //   SHIFTED            whether a row and its gradient may start at different places in a vector
 #include "arrays/transfers.cuh"

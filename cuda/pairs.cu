@@ -111,9 +111,7 @@ struct PairView {
   }
 };
 
-// Half the usual threads, since two rows need twice the registers.
-extern "C" __global__ void __launch_bounds__(MAX_THREADS / 2)
-    pairs(const __grid_constant__ Call call) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS) pairs(const __grid_constant__ Call call) {
   const int group = call.group, groups = blockDim.x / group, lane = threadIdx.x % group;
   const Real beta = parameter_of(call, 1);
   PairSlope* const saved = static_cast<PairSlope*>(call.slopes);

@@ -30,7 +30,7 @@ DEVICE Real gradient_at(const Call& call, i64 position) {
          (s.yes * s.no * of_yes + of[CROSS_ENTROPY * classes] * ((1 - y) * s.yes - y * s.no));
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS / 2)
+extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     sigmoid_dice(const __grid_constant__ Call call) {
   if (GRADIENT) {
     for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < call.positions;

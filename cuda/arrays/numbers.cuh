@@ -91,8 +91,6 @@ using Element = Storage::Element;
 using Real = Storage::Real;
 constexpr int SIZE = sizeof(Element);
 constexpr int WIDTH = 16 / SIZE;  // elements in the widest access
-// A block's limit, which holds a kernel to 64 registers. float64 needs register pairs.
-constexpr int MAX_THREADS = SIZE == 8 ? 512 : 1024;
 
 DEVICE Real infinity() { return __int_as_float(0x7F800000); }
 DEVICE Real not_a_number() { return __int_as_float(0x7FC00000); }

@@ -15,7 +15,7 @@ def length_mask(arange: Callable[[int], Any], lengths: Any, size: int) -> Any:
 
 def eos_mask(xp: Any, tokens: Any, eos: Any, limits: Any) -> Any:
     """`limits` are those of the tokens' dtype."""
-    values = [integer("eos", x) for x in (eos if isinstance(eos, tuple | list) else [eos])]
+    values = [integer("eos", x) for x in (eos if isinstance(eos, (tuple, list)) else [eos])]
     _require_steps("eos_mask", tokens)
     is_eos = tokens != tokens
     for value in values:

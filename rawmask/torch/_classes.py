@@ -77,7 +77,7 @@ def cross_entropy(
         return in_pytorchs_dtype(run("cross_entropy", input, own, NAN_IF_EMPTY | options), input)
 
     ignores = ignore_index is not None and (
-        isinstance(ignore_index, tuple | list) or ignore_index >= 0
+        isinstance(ignore_index, (tuple, list)) or ignore_index >= 0
     )
     if z_loss or ignores or not target.is_floating_point():
         raise ValueError(

@@ -129,12 +129,12 @@ def constant(
 ) -> Any:
     """An argument as a tensor beside the input."""
     if not isinstance(value, Tensor):
-        if isinstance(value, int | float | np.number):  # a fill, so the host need not wait
+        if isinstance(value, (int, float, np.number)):  # a fill, so the host need not wait
             if not (0 <= value < float("inf")):
                 raise ValueError(f"{name}: {key} is {value}; expected a finite number, 0 or more.")
             return input.new_zeros([], dtype=torch.float64) + value  # which compiles for any value
         # Through NumPy, because PyTorch would round a list of floats to float32.
-        value = np.array(value) if isinstance(value, list | tuple) else value
+        value = np.array(value) if isinstance(value, (list, tuple)) else value
         return torch.as_tensor(value, device=input.device)
     if value.requires_grad and not is_differentiable:
         if torch.is_grad_enabled() and key not in ("mask", "class_mask"):

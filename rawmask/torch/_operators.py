@@ -134,11 +134,11 @@ def _decode(
 
 
 def _pinned(value: Any) -> Any:
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return [_pinned(x) for x in value]
     if isinstance(value, bool):
         return value
-    return guard_scalar(value) if isinstance(value, int | float) else value
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
 @torch.compiler.assume_constant_result

@@ -56,7 +56,7 @@ class DeferredLogits:
 
         inner, outer, like = self.inner, self.outer, self.like
         factor = arguments[0] if len(arguments) == 1 and not keywords else None
-        is_scale = isinstance(factor, int | float) and 0 < factor < float("inf")
+        is_scale = isinstance(factor, (int, float)) and 0 < factor < float("inf")
         if self.computed is not None:
             return compute()
         if is_scale and name in ("mul", "rmul", "div", "truediv"):

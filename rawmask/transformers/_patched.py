@@ -68,12 +68,12 @@ def patched_class(base: Any) -> type:
             warn(f"rawmask: this model builds its logits after all, because {reason}.")
             return base.forward(self, *arguments, **keywords)
         head, had_own = self.get_output_embeddings(), hasattr(self, "_loss_function")
-        head.forward = functools.partial(DeferredLogits.of, head)
+        vars(head)["forward"] = functools.partial(DeferredLogits.of, head)
         self._loss_function = functools.partial(_loss, **self._rawmask_options)
         try:
             return _without_logits(base.forward(self, *arguments, **keywords))
         finally:
-            del head.forward, self._loss_function
+            del vars(head)["forward"], self._loss_function
             if had_own:
                 self._loss_function = ForCausalLMLoss
 

@@ -10,7 +10,7 @@ from rawmask._arrays.device import Program, get_device
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, named_dtype
 from rawmask._backends import load_backend
 from rawmask._backends.gpu import cpp
-from rawmask._backends.gpu.plan import ROOMY, Kernel
+from rawmask._backends.gpu.plan import Kernel, held_vectors, max_threads
 from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.jit.binding import bind
 from rawmask._problem.catalogue import CATALOGUE, task_for, variant
@@ -36,8 +36,9 @@ def pinned_toolkit():
 
 
 def long_rows(formula, dtype, gradient=True, shifted=False):
-    settings = {name: SETTINGS["cross_entropy"][name.lower()] for name in ("HELD", "AHEAD")}
-    macros = ("THREADS", 1024), *settings.items(), ("SHIFTED", int(shifted))
+    plain = Kernel("cross_entropy", formula, dtype)
+    macros = ("THREADS", max_threads(plain)), ("HELD", held_vectors(plain))
+    macros += ("AHEAD", SETTINGS["cross_entropy"]["ahead"]), ("SHIFTED", int(shifted))
     return Kernel("cross_entropy", formula, dtype, gradient, macros)
 
 
@@ -75,7 +76,7 @@ LOOPS = [
     Kernel("pairs", PAIRS[1], BFLOAT16, True),
     Kernel("dice", CATALOGUE["dice_loss"], FLOAT32),
     Kernel("sigmoid_dice", CATALOGUE["sigmoid_dice_loss"], FLOAT32),
-    Kernel("by_index", CATALOGUE["masked_mean"], FLOAT32),
+    Kernel("by_index", variant(CATALOGUE["masked_mean"], by_index=True), FLOAT32),
 ]
 DEMANDING = [
     long_rows(CAPPED, BFLOAT16),
@@ -131,8 +132,11 @@ def test_resources(name, kernel, pinned_toolkit):
     assert sum(".CAS" in x for x in code.opcodes) == 3 * takes_ticket
     if kernel.dtype == FLOAT64:
         return  # each of its values takes two registers
-    assert code.registers <= (128 if kernel.loop in ROOMY else 64)
-    if kernel.loop in ("count", "by_index", *ROOMY) or kernel.formula.picks_label:
+    assert code.registers <= 2**16 // max_threads(kernel)
+    if (
+        kernel.loop in ("count", "by_index", "pairs", "dice", "sigmoid_dice")
+        or kernel.formula.picks_label
+    ):
         return
     # The loops over elements. Without a gradient, adding up the blocks' sums takes vectors too.
     inner = code.tightest_loops(r"LD.*\.128" if kernel.loop == "pointwise" else "MUFU.EX2")
@@ -141,6 +145,16 @@ def test_resources(name, kernel, pinned_toolkit):
     assert not any(loop.count(r"D(ADD|MUL|FMA|SETP)|MUFU.*64") for loop in inner)
     # Only the loops for single elements may convert, for an operand that is stored as float64.
     assert not any(loop.count(r"LD.*\.128") and loop.count("F2F.*F64") for loop in inner)
+
+
+def test_only_kernels_with_more_to_hold_may_have_more_registers():
+    plain = [
+        CROSS_ENTROPY,
+        CROSS_ENTROPY.smoothed,
+        CATALOGUE["kl_divergence"],
+        CATALOGUE["mse_loss"],
+    ]
+    assert {max_threads(Kernel("rows", x)) for x in plain} == {1024}
 
 
 def streaming_loops(kernel):

@@ -7,6 +7,7 @@ import pytest
 
 import rawmask as rm
 from rawmask._losses import projection
+from tests import backends
 from tests.losses.test_logit_options import SHAPES
 from tests.losses.test_losses import check_masked
 from tests.reference import check, compute, log_softmax, transformed
@@ -225,3 +226,10 @@ def test_several_eos_tokens(place):
     tokens = place.array(np.array([[5, 1, 0, 7], [5, 6, 0, 1]], np.uint8))
     assert place.numpy(rm.eos_mask(tokens, [0, 1, 999])).sum(axis=1).tolist() == [2, 3]
     assert place.numpy(rm.eos_mask(tokens, ())).all()
+
+
+def test_a_capped_row_of_151_936_classes_is_read_once(rng):
+    with backends.opened("cupy@emulator") as gpu:
+        x, y = map(gpu.array, CROSS_ENTROPY.sample(rng, (2,), BFLOAT16, 151_936)[0])
+        gpu.call("cross_entropy", x, y, softcap=30.0, grad=True)
+        assert gpu.emulator.bytes_read(x) == x.nbytes

@@ -30,6 +30,24 @@ class OneCall:
         return None
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("cross_entropy", (20, 130), 0.5, option="softcap"),
+        Case("token_stats", (20, 130), 0.5),
+        Case("distillation_loss", (20, 130), 0.5),
+        Case("dice_loss", (2, 5, 4, 4), 0.9),
+        Case("mse_loss", (2, 5, 4), 0.9, option="by_axis"),
+        Case("gaussian_nll_loss", (300,), 0.5),
+    ],
+    ids=str,
+)
+def test_the_peers_written_by_hand_agree_with_rawmask(case):
+    pytest.importorskip("torch")
+    result = measure.measure(case, ["cpu"], ["torch"], 2, OneCall())
+    assert "PyTorch" in {row["name"] for row in result["contenders"]} and not result["left_out"]
+
+
 @pytest.mark.parametrize("case", SMALL, ids=str)
 def test_pytorch_and_array_expressions_agree_with_rawmask(case):
     pytest.importorskip("torch")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rawmask._arrays.device import Program
-from rawmask._backends.gpu.plan import Kernel
+from rawmask._backends.gpu.plan import Kernel, max_threads
 from rawmask._problem.catalogue import TRAITS
 from rawmask._problem.record import CALL
 
@@ -21,7 +21,11 @@ def build(kernel: Kernel, architecture: int) -> Program:
         definitions |= {name.upper(): int(getattr(formula, name)) for name in TRAITS}
     else:  # the counting pass serves every formula
         definitions["MASKS_CLASSES"] = 1
-    definitions |= {"GRADIENT": int(kernel.gradient), **dict(kernel.settings)}
+    definitions |= {
+        "GRADIENT": int(kernel.gradient),
+        "MAX_THREADS": max_threads(kernel),
+        **dict(kernel.settings),
+    }
     code = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
     code += with_headers(f"{kernel.loop}.cu", set())
     code += f'\nstatic_assert(sizeof(Call) == {CALL.itemsize}, "records.cuh is out of date");\n'

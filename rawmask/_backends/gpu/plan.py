@@ -8,7 +8,7 @@ from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
 from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import SHORT_ROW, Problem
-from rawmask._problem.catalogue import JENSEN_SHANNON, Formula
+from rawmask._problem.catalogue import CAPPED, JENSEN_SHANNON, Formula
 from rawmask._problem.record import PARAMETER_ARRAYS, Words, schedule
 
 Pass = Literal["loss", "fused", "backward"]
@@ -20,7 +20,7 @@ TILE_ROWS = 32  # nor have fewer rows
 WARP_ROW_BYTES = 4096  # in the general kernel, longer rows get a block each
 PIECE_BYTES = 16384  # of a split row, at least
 SERIAL_SUMS = 256  # that one thread adds up one by one, at most, so that rounding stays small
-ROOMY = ("pairs", "dice", "sigmoid_dice")  # kernels with half the threads, for twice the registers
+_ROOMY = ("has_entropy", "masks_classes", "adjusts_target", "has_overlaps", "by_index")
 
 
 class Kernel(NamedTuple):
@@ -46,14 +46,27 @@ class GpuPlan(NamedTuple):
     schedule: Words  # the record's fields for all this
 
 
-def max_threads(dtype: DType) -> int:
-    """A block's limit, which holds the kernels to 64 registers. float64 needs register pairs."""
-    return 512 if dtype.itemsize == 8 else 1024
+def max_threads(of: Kernel | Problem) -> int:
+    """A block's limit, which holds a kernel to 64 registers, or to 128 where it needs more."""
+    formula = of.formula
+    is_roomy = formula and (
+        formula.kind == "pairs"
+        or formula.transform == CAPPED
+        or any(getattr(formula, trait) for trait in _ROOMY)
+    )
+    return 512 if is_roomy or of.dtype.itemsize == 8 else 1024
+
+
+def held_vectors(of: Kernel | Problem) -> int:
+    """In each thread's registers. Half the threads hold twice as many."""
+    return SETTINGS["cross_entropy"]["held"] * 1024 // max_threads(of)
 
 
 def is_worth_splitting(problem: Problem, device: Properties) -> bool:
     """Should a few such rows be split over blocks? One that fits on the chip is read only once."""
-    registers = 16 * SETTINGS["cross_entropy"]["held"] * max_threads(problem.dtype)
+    registers = (
+        16 * SETTINGS["cross_entropy"]["held"] * max_threads(Kernel("", None, problem.dtype))
+    )
     is_long = problem.classes * problem.dtype.itemsize > device.shared_per_block + registers
     # `sequence_mean` would take a third launch.
     return is_long and problem.reduction != "sequence_mean" and not _needs_whole_rows(problem)
@@ -156,7 +169,7 @@ class _Planner:
     def pointwise(self) -> GpuPlan:
         vectorised = self.aligned and self._holds_plain_vectors()
         width = 16 // self.problem.dtype.itemsize if vectorised else 1
-        threads = min(SETTINGS["pointwise"]["threads"], max_threads(self.problem.dtype))
+        threads = min(SETTINGS["pointwise"]["threads"], max_threads(self.problem))
         return self.plan("pointwise", threads, 2 * width * threads, vectorised=vectorised)
 
     def _holds_plain_vectors(self) -> bool:
@@ -179,10 +192,10 @@ class _Planner:
 
     def cross_entropy(self) -> GpuPlan:
         settings, vectors = SETTINGS["cross_entropy"], self.row_bytes // 16
-        held, most = settings["held"], max_threads(self.problem.dtype)
+        held, most = held_vectors(self.problem), max_threads(self.problem)
         # No more than a thread can keep while its multiprocessor runs all the threads that it can.
         room = held + self.device.shared_per_multiprocessor // (16 * most) - 1
-        each = min(settings["vectors_per_thread"], room)
+        each = min(settings["vectors_per_thread"] * 1024 // most, room)
         threads = min(max(power_of_two(divide_up(vectors, each)), WARP), most)
         slots = min(divide_up(vectors, threads) - held, self.shared_bytes // (16 * threads))
         cache_bytes = 16 * max(slots, 0) * self.caches
@@ -247,7 +260,7 @@ class _Planner:
         return self.plan("rows", threads, groups, groups * cache_bytes, None, 1, **fields)
 
     def pairs(self) -> GpuPlan:
-        group = min(self._group(), max_threads(self.problem.dtype) // 2)
+        group = min(self._group(), max_threads(self.problem))
         threads = SETTINGS["pairs"]["threads"] if group <= WARP else group
         has_two_scans = self.problem.formula.pairing == JENSEN_SHANNON and self.pass_ == "loss"
         slots = 2 * divide_up(self.row_bytes + 16, 16 * group) * (self.caches or has_two_scans)
@@ -258,7 +271,7 @@ class _Planner:
         )
 
     def _group(self) -> int:
-        classes, most = self.problem.classes, max_threads(self.problem.dtype)
+        classes, most = self.problem.classes, max_threads(self.problem)
         if self.problem.formula.picks_label and self.pass_ == "loss":
             return 1
         if not self.streams[0].has_contiguous_rows:
@@ -274,7 +287,7 @@ class _Planner:
     def split_rows(self, rows: int) -> GpuPlan:
         """These have no fused pass: the loss is one launch, and the gradient another."""
         classes, dtype, threads = self.problem.classes, self.problem.dtype, 256
-        blocks = self.device.multiprocessors * max_threads(dtype) // threads
+        blocks = self.device.multiprocessors * max_threads(self.problem) // threads
         even_share = divide_up(classes, divide_up(blocks, rows))
         chunk = max(round_up(even_share, 16), PIECE_BYTES // dtype.itemsize)
         loop = "split_rows" if self.pass_ == "loss" else "rows"

@@ -6,7 +6,7 @@ from rawmask._arrays.device import STATIC_SHARED, Properties
 from rawmask._backends.gpu.plan import WARP, GpuPlan, Kernel, power_of_two
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import Call
-from rawmask._problem.catalogue import CATALOGUE
+from rawmask._problem.catalogue import CATALOGUE, variant
 from rawmask._problem.record import schedule
 
 THREADS, DICE_THREADS = 256, 128
@@ -31,7 +31,7 @@ def table_plan(call: Call, device: Properties, is_gradient: bool, is_counted: bo
             kernel, threads, shared_bytes + cache_bytes, 0, min(blocks, most) or 1, pieces, plan
         )
 
-    kernel = Kernel("by_index", CATALOGUE["masked_mean"], problem.real)
+    kernel = Kernel("by_index", variant(CATALOGUE["masked_mean"], by_index=True), problem.real)
     if formula.has_overlaps:
         kernel = Kernel("sigmoid_dice", formula, problem.dtype, is_gradient)
     group = min(power_of_two(math.prod(call.positions[problem.by_axis + 1 :])), WARP)

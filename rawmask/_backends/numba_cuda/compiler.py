@@ -13,7 +13,7 @@ import numba
 import numba_cuda
 
 from rawmask._arrays.device import Program
-from rawmask._backends.gpu.plan import ROOMY, Kernel, max_threads
+from rawmask._backends.gpu.plan import Kernel, max_threads
 from rawmask._backends.jit import Record, source_digest
 from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL
@@ -78,8 +78,6 @@ def _compile(kernel: Kernel, architecture: int, name: str) -> str:
         pass_by_value(call)
         loop(call, formula, storage, gradient)
 
-    ptx = compile_ptx(
-        entry, (CALL,), architecture, max_threads(kernel.dtype) // (1 + (kernel.loop in ROOMY))
-    )
+    ptx = compile_ptx(entry, (CALL,), architecture, max_threads(kernel))
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]
     return ptx.replace(mangled, name)

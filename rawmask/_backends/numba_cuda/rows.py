@@ -37,13 +37,14 @@ def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
     cache = row_caches() + int32(group_index * call.cache_bytes) if gradient else 0
     # A backward pass finds the slopes of long rows saved. Those of short rows it computes again.
     has_saved_slopes = gradient and call.is_backward != 0 and call.slopes != 0
-    total, invalid, first = 0.0, int32(0), cuda.blockIdx.x * groups
+    total, invalid, turn = 0.0, int32(0), uint32(cuda.blockIdx.x)
 
     # The groups of a warp shuffle together, so one without work goes along with an empty range.
-    while first < items:
+    while int64(turn) * groups < items:
+        first = int64(turn) * groups
         has_row = first + group_index < items
         row, begin, end = piece_of(call, first + group_index if has_row else 0)
-        label = int32(label_of(call, row) if has_row else MASKED)
+        label = int32(label_of(call, row, formula.masks_classes) if has_row else MASKED)
         classes = allowed_classes(call, row, label >= 0, formula)
         if has_saved_slopes:
             slope = slope_from_forward(call, row, label, real)
@@ -67,7 +68,7 @@ def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
             group_barrier(group)  # the cache is free
             if formula.picks_label and label >= 0 and lane_of(call) == 0:
                 store(out + label * call.gradient.step, slope.label, storage)
-        first += cuda.gridDim.x * groups
+        turn = uint32(turn + cuda.gridDim.x)
     if not call.is_backward:  # counting comes last: the passes above have no registers to spare
         thread = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
         counted = count_rows(call, thread, cuda.gridDim.x * cuda.blockDim.x)

@@ -65,8 +65,11 @@ def sample_weight_of(call: Record, selection: Selection, real: Any) -> Real:
 
 
 @inline
-def label_of(call: Record, position: int) -> int:
-    """A position's label, or MASKED or BAD. Without labels, a kept position gives 0."""
+def label_of(call: Record, position: int, masks_classes: bool = True) -> int:
+    """A position's label, or MASKED or BAD. Without labels, a kept position gives 0.
+
+    A kernel that knows that there is no class mask says so, which saves it registers.
+    """
     reads_target = (call.has_labels | call.sentinel_count | call.ignores_nan) != 0
     selection = select(call, position, reads_target)
     if selection.state != KEPT:
@@ -74,10 +77,11 @@ def label_of(call: Record, position: int) -> int:
     if not call.has_labels:
         return int32(0)
     label = as_integer(call.target, selection.target)
-    mask, is_valid = call.class_mask, uint64(label) < uint64(call.classes)
-    if is_valid and mask.address:
-        is_valid = allows(mask, locate(mask, position), label)
-    return int32(label if is_valid else BAD)
+    if uint64(label) >= uint64(call.classes):
+        return int32(BAD)
+    mask = call.class_mask
+    is_excluded = masks_classes and mask.address and not allows(mask, locate(mask, position), label)
+    return int32(BAD if is_excluded else label)
 
 
 @inline

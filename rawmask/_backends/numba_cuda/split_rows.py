@@ -33,7 +33,7 @@ def _result_of(call: Record, piece: int, storage: Any) -> Pointer:
 @inline
 def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
     row, begin, end = piece_of(call, int64(cuda.blockIdx.x))
-    label = label_of(call, row)
+    label = label_of(call, row, False)
     if label >= 0:
         view = view_row(call, row, label, begin, end, 0, call.classes, formula, storage)
         seen = scan(call, view, formula, storage)
@@ -45,7 +45,7 @@ def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None
 
     sums, row, lane = Sums(0.0, 0.0, 0, 0), cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
     while row < call.positions:
-        label, seen, piece = label_of(call, row), nothing_seen(storage), lane
+        label, seen, piece = label_of(call, row, False), nothing_seen(storage), lane
         while label >= 0 and piece < call.pieces:
             keep_rolled()
             x = _result_of(call, row * call.pieces + piece, storage)
