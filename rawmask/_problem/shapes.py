@@ -6,7 +6,7 @@ from rawmask._arrays.errors import ShapeError
 from rawmask._problem.layout import Shape, without
 
 MAX_CLASSES = 2**31 - 1 - 2**16  # the kernels index a row with int32, and step past its end
-MAX_DICE_CLASSES = 4096  # a CPU thread holds the probabilities of 32 positions
+MAX_DICE_CLASSES = 4096  # a CPU thread holds the probabilities of 64 positions
 
 
 def class_axis(shape: Shape, axis: int) -> int:

@@ -6,6 +6,7 @@ from numba import float64, int32
 
 from rawmask._backends.cpu.intrinsics import fill, multiply_add
 from rawmask._backends.cpu.tiles import (
+    PART,
     SPARE,
     TILE,
     contiguous_run,
@@ -21,8 +22,11 @@ from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, 
 from rawmask._backends.jit.operands import class_weight_of, locate
 from rawmask._backends.jit.softmax import weighted_gap
 
-BLOCK = 2**15  # reals
-STRIP = 32  # slots between requests for memory
+BLOCK = 2**16  # reals
+STRIP = 64  # slots between requests for memory
+# An image's classes lie a power of two apart, so they push each other out of the cache before their
+# tile's turn. Each is asked for again, this many classes before it is needed.
+AHEAD = 3
 # Sums are taken in two levels, so that no chain of additions is long enough to drift.
 CLASSES_PER_SUM = 64
 
@@ -44,6 +48,14 @@ class Tile(NamedTuple):
 
 
 @inline
+def later_class(operand: Record, j: int, start: int, classes: int) -> int:
+    """In an image, the address of the run AHEAD classes on. Otherwise 0."""
+    if operand.step == operand.itemsize or j + AHEAD >= classes:
+        return 0
+    return locate(operand, start) + (j + AHEAD) * operand.step
+
+
+@inline
 def load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     """Fill the block, and find each slot's maximum."""
     start, count, is_compact, places, block, state, labels = tile
@@ -58,12 +70,15 @@ def load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
         else:
             source = gather(call.input, j * call.input.step, start, count, spare)
             x = pointer(source, storage.element)
-        for i in range(count):
-            logit, maximum, label = storage.widen(x[i]), state[MAXIMUM + i], labels[i]
-            block[j * width + i] = logit + ZERO  # or LLVM splits off a slower call to memcpy
-            state[MAXIMUM + i] = logit if logit > maximum else maximum
-            if formula.is_soft:
-                labels[i] = int32(j) if (logit > maximum) & (label >= 0) else label
+        ahead = later_class(call.input, j, start, call.classes)
+        for part in range(0, count, PART):
+            fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
+            for i in range(part, min(part + PART, count)):
+                logit, maximum, label = storage.widen(x[i]), state[MAXIMUM + i], labels[i]
+                block[j * width + i] = logit + ZERO  # or LLVM splits off a slower call to memcpy
+                state[MAXIMUM + i] = logit if logit > maximum else maximum
+                if formula.is_soft:
+                    labels[i] = int32(j) if (logit > maximum) & (label >= 0) else label
 
 
 @inline
@@ -126,15 +141,16 @@ def scan(call: Record, tile: Tile, storage: Any) -> None:
         own = max(labels[i], 0) * width + i
         state[LABEL_LOGIT + i], state[OTHERS + i], block[own] = block[own], 0, -INFINITY
 
+    writes_rows = call.gradient.address and call.gradient.step == storage.size
     reach = storage.size * min(4, (width + count // 2) // count)  # bytes to fetch for each slot
     for first in range(0, call.classes, CLASSES_PER_SUM):
         fill(sums, count, 0)
         for j in range(first, min(first + CLASSES_PER_SUM, call.classes)):
             upcoming = _share(call.input, j, start + width, width)
-            gradient = _share(call.gradient, j, start, width) if call.gradient.address else upcoming
+            gradient = call.gradient.address + (start * call.classes + j * width) * storage.size
             for i in range(0, count, STRIP):  # what lies past `count` is never used
                 fetch_ahead(upcoming + i * reach, STRIP * reach)
-                fetch_ahead(gradient + i * reach, STRIP * reach)
+                fetch_ahead(gradient + i * reach, STRIP * reach if writes_rows else 0)
                 logits, maxima = advanced(block, j * width + i), advanced(state, MAXIMUM + i)
                 _exponentiate(logits, maxima, advanced(sums, i))
         for i in range(count):
@@ -153,12 +169,15 @@ def write_gradient(call: Record, tile: Tile, formula: Any, storage: Any) -> None
         weights = block
         if formula.weighs_classes:
             weights = _weights(call, j, tile, spare_weights, formula, storage)
-        for i in range(count):
-            slope, label_slope = state[A + i] * block[j * width + i], state[LABEL_SLOPE + i]
-            if formula.weighs_classes:
-                slope = multiply_add(state[B + i], weights[i], slope)
-            slope = label_slope if labels[i] == int32(j) else slope
-            out[i] = storage.narrow(slope if labels[i] >= 0 else storage.real(0))
+        ahead = later_class(call.gradient, j, start, call.classes)
+        for part in range(0, count, PART):
+            fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
+            for i in range(part, min(part + PART, count)):
+                slope, label_slope = state[A + i] * block[j * width + i], state[LABEL_SLOPE + i]
+                if formula.weighs_classes:
+                    slope = multiply_add(state[B + i], weights[i], slope)
+                slope = label_slope if labels[i] == int32(j) else slope
+                out[i] = storage.narrow(slope if labels[i] >= 0 else storage.real(0))
         if not (is_compact or direct):
             transfer(call.gradient, offset, start, count, address_of(out), True)
         elif is_compact and (j % GROUP == GROUP - 1 or j == call.classes - 1):

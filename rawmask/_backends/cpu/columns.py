@@ -42,7 +42,9 @@ MAX_CLASSES = BLOCK // STRIP
 
 
 def tile_width(classes: int) -> int:
-    return min(TILE, BLOCK // classes // STRIP * STRIP)
+    """An odd number of strips: lines a power of two apart would compete for the same cache sets."""
+    strips = min(TILE, BLOCK // 2 // classes) // STRIP
+    return STRIP * max(strips - 1 | 1, 1)
 
 
 @inline

@@ -22,7 +22,14 @@ from rawmask._backends.cpu.column_passes import (
     Tile,
 )
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
-from rawmask._backends.cpu.tiles import TILE, contiguous_run, read_float64, transfer
+from rawmask._backends.cpu.tiles import (
+    PART,
+    TILE,
+    contiguous_run,
+    fetch_ahead,
+    read_float64,
+    transfer,
+)
 from rawmask._backends.cpu.transposition import PITCH
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.elementary import ONE, exp, log1p
@@ -60,7 +67,8 @@ def _add_overlaps(call: Record, chunk: int, tile: Tile, weights: Pointer, storag
     _, count, _, _, block, state, labels = tile
     table, n, zero = field_of(call, chunk, OVERLAPS, 0), call.classes, storage.real(0)
     for i in range(count):
-        state[A + i] *= weights[i]
+        state[A + i] *= storage.real(weights[i])
+    for i in range(count):
         label, weight = labels[i], weights[i]
         if label >= 0:
             table[TP * n + label] += weight * state[P + i]
@@ -68,9 +76,9 @@ def _add_overlaps(call: Record, chunk: int, tile: Tile, weights: Pointer, storag
             table[CROSS_ENTROPY * n + label] += weight * state[SURPRISE + i]
             table[KEPT_WEIGHT * n + label] += weight
     for j in range(n):  # in the block, a label's own term is 0
-        total = zero
+        total, terms = zero, advanced(block, j * call.tile_width)
         for i in range(count):
-            share = state[A + i] * block[j * call.tile_width + i]
+            share = state[A + i] * terms[i]
             total = add_in_any_order(total, share if labels[i] >= 0 else zero)
         table[FP * n + j] += total
 
@@ -94,13 +102,16 @@ def _write_gradient(call: Record, of: Pointer, tile: Tile, weights: Pointer, sto
         offset, of_fp = j * call.gradient.step, of[FP * n + j]
         direct = contiguous_run(call.gradient, offset, start, count)
         out = pointer(direct, storage.element) if direct else spare
-        for i in range(count):
-            slope, at_label = (
-                state[A + i] * block[j * width + i] * (of_fp + state[B + i]),
-                state[LABEL_SLOPE + i],
-            )
-            slope = at_label if labels[i] == int32(j) else slope
-            out[i] = storage.narrow(slope if labels[i] >= 0 else storage.real(0))
+        ahead, terms = passes.later_class(call.gradient, j, start, n), advanced(block, j * width)
+        for part in range(0, count, PART):
+            fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
+            for i in range(part, min(part + PART, count)):
+                slope, at_label = (
+                    state[A + i] * terms[i] * (of_fp + state[B + i]),
+                    state[LABEL_SLOPE + i],
+                )
+                slope = at_label if labels[i] == int32(j) else slope
+                out[i] = storage.narrow(slope if labels[i] >= 0 else storage.real(0))
         if not direct:
             transfer(call.gradient, offset, start, count, address_of(out), True)
 

@@ -45,7 +45,7 @@ class CpuPlan:
         self.formula, self.counter = problem.formula, None
         if problem.formula.has_overlaps:
             self.loop = dice.dice if classes else sigmoid_dice.sigmoid_dice
-            tile_width = max(columns.tile_width(classes), columns.STRIP) if classes else TILE
+            tile_width = columns.tile_width(classes) if classes else TILE
         elif not classes:
             self.loop, tile_width = pointwise.pointwise, TILE
         elif problem.formula.kind == "pairs":

@@ -7,13 +7,18 @@ from numba import float64, int32
 from rawmask._backends.cpu.intrinsics import add_in_any_order, larger, multiply_add
 from rawmask._backends.cpu.row_tiles import exclude, logits_at, weights_at
 from rawmask._backends.cpu.tiles import PART, SPARE, TILE, copy_strided, fetch_ahead
+from rawmask._backends.cpu.vector_math import MODERATE, moderate_tanh
 from rawmask._backends.jit import Pointer, Real, Record, inline, interleaved
 from rawmask._backends.jit.elementary import INFINITY, exp
 from rawmask._backends.jit.formulas import times
-from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
-from rawmask._backends.jit.logits import Transform, logit_of, transform_of
+from rawmask._backends.jit.intrinsics import address_of, advanced, is_float32, local_array, pointer
+from rawmask._backends.jit.logits import (
+    Transform, logit_of,
+    transform_of,
+)
 from rawmask._backends.jit.operands import class_weight_of, locate
 from rawmask._backends.jit.softmax import Slope, Statistics, weighted_gap
+from rawmask._problem.catalogue import CAPPED
 
 KEPT_TERMS = 2**16  # exponentials that are kept for the gradient; later ones are computed again
 SLOPES = KEPT_TERMS + TILE + 48  # from a term to its logit's slope, which a transform has
@@ -64,6 +69,32 @@ def _terms_at(terms: Pointer, start: int) -> Pointer:
 
 
 @interleaved
+def _cap_moderately(x: Pointer, begin: int, end: int, out: Pointer, transform: Transform, storage: Any) -> None:
+    inner, outer = transform
+    for i in range(begin, end):
+        tangent = moderate_tanh(inner * storage.widen(x[i]))
+        out[i], out[SLOPES + i] = outer * tangent, multiply_add(-tangent, tangent, type(inner)(1)) * (inner * outer)
+
+
+@inline
+def _transform(
+    x: Pointer, begin: int, end: int, out: Pointer, transform: Transform, formula: Any, storage: Any
+) -> None:
+    """Most logits lie well within their cap, where tanh takes a third of the work.
+
+    That may differ from the maximum's tanh in the last bit, which a tiny entropy would show.
+    """
+    if formula.transform == CAPPED and is_float32(storage.real) and not formula.has_entropy:
+        largest = storage.real(0)
+        for i in range(begin, end):
+            largest = larger(largest, abs(storage.widen(x[i])))
+        if largest * transform[0] <= MODERATE:
+            return _cap_moderately(x, begin, end, out, transform, storage)
+    for i in range(begin, end):
+        out[i], out[SLOPES + i] = logit_of(storage.widen(x[i]), transform, formula)
+
+
+@interleaved
 def _exponentials(
     x: Pointer,
     count: int,
@@ -76,13 +107,14 @@ def _exponentials(
 ) -> None:
     for part in range(0, count, PART):
         fetch_ahead(ahead + part * storage.size, PART * storage.size)
-        for i in range(part, min(part + PART, count)):
-            logit, slope = logit_of(storage.widen(x[i]), transform, formula)
+        end = min(part + PART, count)
+        if formula.transforms:
+            _transform(x, part, end, out, transform, formula, storage)
+        for i in range(part, end):
+            logit = out[i] if formula.transforms else storage.widen(x[i])
             out[i] = term = exp(logit - maximum)
             if formula.has_entropy:
                 out[MOMENTS + i] = times(term, maximum - logit)
-            if formula.transforms:
-                out[SLOPES + i] = slope
 
 
 @inline

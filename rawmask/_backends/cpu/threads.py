@@ -41,7 +41,9 @@ def run(kernel: Compiled, record: int, chunks: int, elements: int) -> None:
         return
     threads = numba.config.NUMBA_NUM_THREADS
     step = divide_up(chunks, threads * TASKS_PER_THREAD)
-    starts = iter(range(0, chunks, step))
+    # Tasks that run together lie far apart, or each would have the same new page zeroed.
+    tasks = range(0, chunks, step)
+    starts = iter([x for turn in range(TASKS_PER_THREAD) for x in tasks[turn::TASKS_PER_THREAD]])
 
     def work() -> None:
         for first in starts:

@@ -97,6 +97,17 @@ def polynomial_log(x: Real, low_part: Real, format: Any) -> Real:
     return value if (x > ZERO) & (x < INFINITY) else special
 
 
+MODERATE = 2.0
+_TANH_ODD = tuple(np.float32(x / 135135) for x in (1, 378, 17325, 135135))
+_TANH_EVEN = tuple(np.float32(x / 135135) for x in (28, 3150, 62370, 135135))
+
+
+@inline
+def moderate_tanh(y: Real) -> Real:
+    """Its continued fraction, which is as exact as float32 for `abs(y) <= MODERATE`."""
+    return y * horner(_TANH_ODD, y * y) / horner(_TANH_EVEN, y * y)
+
+
 _ON_CPU = {"target": "cpu", "jit_options": INLINED, "strict": False}
 
 
