@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),)
 
-.PHONY: demo test test-all lint examples bench clean
+.PHONY: demo test test-all lint examples examples-lm bench clean
 
 demo: $(VENV)/with-core
 	$(BIN)/python examples/next_character.py
@@ -23,8 +23,13 @@ lint: $(VENV)/with-lint
 	$(BIN)/mypy
 
 examples: $(VENV)/with-examples
-	for name in autoencoder seq2seq segmentation missing_labels; do \
+	for name in autoencoder seq2seq segmentation missing_labels measurements; do \
 	    $(BIN)/python examples/$$name.py $(ARGS) || exit 1; \
+	done
+
+examples-lm: $(VENV)/with-integrations
+	for name in gpt2_perplexity gpt2_finetune grpo distillation; do \
+	    $(BIN)/python examples/$$name.py || exit 1; \
 	done
 
 bench: $(VENV)/with-bench

@@ -1,47 +1,40 @@
-"""Fine-tune distilgpt2 for a few steps with PyTorch's cross-entropy, then with rawmask's.
-
-Needs torch and transformers, and downloads distilbert/distilgpt2.
-"""
+"""Fine-tune distilgpt2 with transformers' Trainer: as it is, and then with the one line."""
 
 import sys
-from collections.abc import Callable
-from pydoc_data.topics import topics
+import tempfile
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from text import PARAGRAPHS, load_model, load_tokenizer
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
-import rawmask.torch
-
-MODEL, BATCH, STEPS = "distilbert/distilgpt2", 4, 6
+from rawmask.transformers import patch
 
 
-def loss_curve(cross_entropy: Callable[..., torch.Tensor]) -> list[float]:
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
-    tokenizer.pad_token = tokenizer.eos_token
-    optimiser, curve = torch.optim.AdamW(model.parameters(), lr=5e-5), []
-    texts = [" ".join(text.split()) for text in topics["execmodel"].split("\n\n") if len(text) > 80]
-    for start in range(0, STEPS * BATCH, BATCH):
-        batch = tokenizer(
-            texts[start : start + BATCH],
-            padding=True,
-            truncation=True,
-            max_length=64,
-            return_tensors="pt",
+def loss_curve(model: torch.nn.Module) -> list[float]:
+    tokenizer = load_tokenizer()
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(
+            model,
+            TrainingArguments(
+                folder,
+                per_device_train_batch_size=2,
+                gradient_accumulation_steps=2,
+                max_steps=6,
+                logging_steps=1,
+                save_strategy="no",
+                disable_tqdm=True,
+            ),
+            DataCollatorForLanguageModeling(tokenizer, mlm=False),
+            [tokenizer(text, truncation=True, max_length=64) for text in PARAGRAPHS],
         )
-        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-        loss = cross_entropy(model(**batch).logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        curve.append(loss.item())
-    return curve
+        trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
 def main() -> None:
-    curves = loss_curve(torch.nn.functional.cross_entropy), loss_curve(rawmask.torch.cross_entropy)
+    curves = loss_curve(load_model()), loss_curve(patch(load_model()))
     for step, (theirs, ours) in enumerate(zip(*curves, strict=True), 1):
-        print(f"step {step}  PyTorch {theirs:.6f}  rawmask {ours:.6f}")
+        print(f"step {step}  unpatched {theirs:.6f}  patched {ours:.6f}")
     if not torch.allclose(*map(torch.tensor, curves), rtol=1e-4):
         sys.exit("The curves differ.")
 

@@ -1,5 +1,6 @@
-"""Label each pixel of NCHW images with its digit, ignoring the label 255 without one-hot labels."""
+"""Label each pixel with its digit by Dice and cross-entropy, ignoring the void label 255."""
 
+import functools
 import sys
 
 import numpy as np
@@ -22,6 +23,8 @@ import rawmask as rm
 
 SIZE, CLASSES, BACKGROUND, VOID = 28, 11, 10, 255
 HIDDEN, BATCH, HELD_OUT = 128, 16, 200
+
+criterion = functools.partial(rm.dice_loss, axis=1, ignore_index=VOID, cross_entropy_weight=1.0)
 
 
 def scenes() -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +63,7 @@ def main() -> None:
 
     def objective(p: Parameters) -> rm.Loss:
         batch = xp.random.randint(HELD_OUT, len(images), BATCH)
-        return rm.cross_entropy(logits(p, images[batch]), labels[batch], axis=1, ignore_index=VOID)
+        return criterion(logits(p, images[batch]), labels[batch])
 
     train(objective, p, steps=100 if settings.quick else 3000, rate=0.01)
 
@@ -72,7 +75,7 @@ def main() -> None:
     )
     compare("pixel accuracy", model, baseline, "all background", higher_is_better=True)
 
-    loss = rm.cross_entropy(scores, labels, axis=1, ignore_index=VOID, grad=True)
+    loss = criterion(scores, labels, grad=True)
     gradient = abs(loss.grad).sum(axis=1)
     if on_host(gradient)[on_host(labels) == VOID].any():
         sys.exit("A void pixel has a gradient.")

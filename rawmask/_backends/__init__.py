@@ -110,7 +110,7 @@ def allocate_values(call: Call, empty: Callable[..., Array]) -> None:
 
 
 def table_of(call: Call, zeros: Callable[..., Array]) -> Array:
-    """Unlike the other outputs, a caller must bring this one as an array, not only as an address."""
+    """Unlike the other outputs, a caller must bring this one as an array, not an address."""
     if "table" not in call.arrays:
         call.attach("table", zeros((call.samples, *call.problem.table), FLOAT64))
     return call.arrays["table"]

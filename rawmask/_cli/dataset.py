@@ -44,7 +44,8 @@ def _vector_or_mask(array: StoredArray, positions: Shape) -> StoredArray:
         and all(x in (1, n) for x, n in zip(array.shape, positions, strict=True))
     ):
         warn(
-            f"pos_weight has shape {array.shape}, and is applied along the last axis. For another axis, save it at full size."
+            f"pos_weight has shape {array.shape}, and is applied along the last axis. "
+            "For another axis, save it at full size."
         )
     return array.with_shape((1,) * (len(positions) - 1) + positions[-1:])
 
@@ -65,7 +66,8 @@ class Dataset:
         self.has_labels, self.arrays = formula.has_labels, dict(arrays)
         if self.axis is not None and input.shape[self.axis] > MAX_ROW:
             raise ShapeError(
-                f"a row has {input.shape[self.axis]:,} elements; the command takes at most {MAX_ROW:,}."
+                f"a row has {input.shape[self.axis]:,} elements; "
+                f"the command takes at most {MAX_ROW:,}."
             )
         positions = without(input.shape, self.axis)
         self.steps = len(positions) - 1  # the axis that `shift` moves along

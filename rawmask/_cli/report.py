@@ -33,7 +33,7 @@ def report(job: Job, score: Score, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({name: _for_json(x) for name, x in result.items()}))
         return
-    columns = {
+    columns: dict[str, str] = {
         job.loss: "value",
         **{x: x for x in ("perplexity", "entropy", "accuracy") if x in result},
     }

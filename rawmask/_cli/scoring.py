@@ -124,7 +124,7 @@ class Scorer:
         """The axis, counted from the first, and its size over all shards."""
         positions = self.job.shards.positions
         axis = shapes.position_axis(name, axis, positions[0], self.reduction)
-        return axis, (max if axis else sum)(x[axis] for x in positions)  # type: ignore[operator]
+        return axis, (max if axis else sum)(x[axis] for x in positions)
 
     def _by_axis(self) -> Score:
         job, (axis, size) = self.job, self._indices("by_axis", self.by_axis or 0)
@@ -132,7 +132,7 @@ class Scorer:
             name: np.zeros(size, int if name == "count" else float)
             for name in ("total", "weight", "count")
         }
-        options = {"reduction": "sum", "by_axis": axis}
+        options: dict[str, Any] = {"reduction": "sum", "by_axis": axis}
         for part in job.parts():
             loss, own = job.call(part, **options), part.place[axis]
             for name in ("total", "weight", "count"):

@@ -55,7 +55,8 @@ class Shards:
                 self.axis is not None and input.shape[self.axis] != first.shape[self.axis]
             ):
                 raise FileError(
-                    f"{input.label}: its shape is {input.shape}, but that of {first.label} is {first.shape}"
+                    f"{input.label}: its shape is {input.shape}, "
+                    f"but that of {first.label} is {first.shape}"
                 )
 
     def _unpaired(self, name: str) -> FileError:
@@ -90,6 +91,7 @@ class Shards:
             return shapes[0]
         if len({x[:axis] + x[axis + 1 :] for x in shapes}) > 1:
             raise FileError(
-                f"{self.arguments['input']}: {flag} needs shards that differ only in their first axis"
+                f"{self.arguments['input']}: {flag} needs shards that "
+                "differ only in their first axis"
             )
         return (*shapes[0][:axis], sum(x[axis] for x in shapes), *shapes[0][axis + 1 :])

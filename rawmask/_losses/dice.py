@@ -55,7 +55,8 @@ def sigmoid_dice_loss(
 
     A position is one element. A class that keeps nothing is left out of the mean.
 
-    >>> float(sigmoid_dice_loss([[0.0, 5.0], [0.0, 5.0]], [[1, 2], [0, 2]], ignore_value=2, smooth=0))
+    >>> logits, target = [[0.0, 5.0], [0.0, 5.0]], [[1, 2], [0, 2]]
+    >>> float(sigmoid_dice_loss(logits, target, ignore_value=2, smooth=0))
     0.5
     """
     given = {"axis": axis, "include_background": include_background, "smooth": smooth}

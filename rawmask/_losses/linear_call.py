@@ -50,7 +50,9 @@ class LinearCall:
         with beside(arrays["target"]):
             backend.count(self.counted, name)
             labels = arrays["labels"]
-            by_class = {x: arrays[x] for x in ("class_weight", "class_mask") if x in arrays}
+            by_class: dict[str, Array] = {
+                x: arrays[x] for x in ("class_weight", "class_mask") if x in arrays
+            }
             if not on_device(labels):
                 _refuse_too_many(name, labels, max_kept, self.counted.positions)
             self.weights = _row_weights(self.counted)

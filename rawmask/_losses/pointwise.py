@@ -85,9 +85,9 @@ def gaussian_nll_loss(
     ignore_value: IgnoreValue = None,
     **options: Unpack[Options],
 ) -> Loss:
-    """`(log v + (input - target)**2 / v) / 2`, with `v = max(var, eps)`; `full` adds `log(2 pi) / 2`.
+    """`(log v + (input - target)**2 / v) / 2`, with `v = max(var, eps)`.
 
-    `var` is a number, or is shaped as a mask is. It may be watched.
+    `full` adds `log(2 pi) / 2`. `var` is a number, or is shaped as a mask is. It may be watched.
 
     >>> float(gaussian_nll_loss([2.0, 0.0], [0.0, 9.0], [1.0, -1.0], ignore_value=9))
     2.0

@@ -131,7 +131,7 @@ PARTIAL = _record(("total", "f8"), ("weight", "f8"), ("count", "i8"), ("invalid"
 STATS = ("log_prob", "entropy", "log_sum_exp", "maximum", "outcome")
 INCORRECT, CORRECT = 1, 2  # the outcome of a row that is not masked
 
-# The fields of a table. TP, FP and FN are soft counts of true and false positives, and false negatives.
+# The fields of a table. TP, FP and FN count true positives, false positives and false negatives.
 TOTAL, WEIGHT, COUNT, INDEX_FIELDS = range(4)  # the last is their number
 TP, FP, FN, CROSS_ENTROPY, KEPT_WEIGHT, OVERLAPS = range(6)
 

@@ -57,8 +57,8 @@ class ClassShards:
         formula = FORMULAS[name]
         if not (formula.has_entropy or formula.smoothed):
             raise ValueError(
-                f"{name}: the classes are sharded, which only cross_entropy with labels, token_stats "
-                "and their linear forms can take. To gather them, pass full_tensor()."
+                f"{name}: the classes are sharded, which only cross_entropy with labels, "
+                "token_stats and their linear forms can take. To gather them, pass full_tensor()."
             )
         task = task_for(formula, arguments)
         given = {

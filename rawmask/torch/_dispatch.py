@@ -139,7 +139,8 @@ def constant(
     if value.requires_grad and not is_differentiable:
         if torch.is_grad_enabled() and key not in ("mask", "class_mask"):
             raise TypeError(
-                f"{name}: {key} requires a gradient, but rawmask has none for it. Pass {key}.detach()."
+                f"{name}: {key} requires a gradient, but rawmask has none for it. "
+                f"Pass {key}.detach()."
             )
         value = value.detach()
     if value.dim() == 0 and value.is_cpu and not input.is_cpu:  # as in PyTorch, that is a number

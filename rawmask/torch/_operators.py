@@ -126,7 +126,9 @@ def _decode(
     given = dict(zip(CONSTANTS, constants, strict=True)) | {
         k: x for k, x in first.items() if x is not None
     }
-    tensors = {name: given[name] for name in (*first, *CONSTANTS) if given.get(name) is not None}
+    tensors: Any = {
+        name: given[name] for name in (*first, *CONSTANTS) if given.get(name) is not None
+    }
     arguments = dict(_parse(settings))
     if names := arguments.pop("numbers", None):
         arguments |= dict(zip(names, tensors.pop("numbers").tolist(), strict=True))

@@ -136,7 +136,7 @@ class LossOnTensors:
     def backward(
         self, tensors: Tensors, saved: Tensors, upstream: Tensor, wants_second: bool
     ) -> list[Tensor]:
-        """The input's gradient, and perhaps the `second_input`'s. One launch, which counts nothing."""
+        """The input's gradient, and perhaps the `second_input`'s. It counts nothing."""
         task, formula, input = self.task, self.task.formula, tensors["input"]
         if formula.has_overlaps:
             upstream = _loadable("upstream", upstream)

@@ -25,9 +25,12 @@ def _sharding(x: Any, axis: int | None, other_than: int | None = None) -> int | 
     if not isinstance(x, DTensor) or axis is None or not -x.dim() <= axis < x.dim():
         return None
     found = [
-        i for i, placement in enumerate(x.placements)
-        if getattr(placement, "dim", None) == axis % x.dim() and x.device_mesh.size(i) > 1 and i != other_than
-    ]  # fmt: skip
+        i
+        for i, placement in enumerate(x.placements)
+        if getattr(placement, "dim", None) == axis % x.dim()
+        and x.device_mesh.size(i) > 1
+        and i != other_than
+    ]
     if len(found) > 1 or (found and type(x.placements[found[0]]) is not Shard):
         raise ValueError(
             f"axis {axis} has placements {x.placements}; expected one plain Shard of it."

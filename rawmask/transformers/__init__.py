@@ -32,7 +32,7 @@ def patch(model: Model, enabled: bool = True, *, max_kept: int | None = None) ->
 
     before = vars(inner).get("_rawmask_options")
     if not isinstance(inner, Patched):
-        _set_class(inner, patched_class(type(inner)))
+        _set_class(inner, patched_class(inner.__class__))
     inner._rawmask_options = None
     try:
         if reason := obstacle(inner) or _disagreement(inner):
@@ -77,7 +77,7 @@ def _disagreement(model: Any) -> str | None:
                 outputs.append(model(input_ids=tokens, labels=tokens, return_dict=True))
         own, ours = (float(x["loss"]) for x in outputs)
     except Exception as error:
-        return f"it does not give a loss for input_ids and labels alone ({type(error).__name__}: {error})"
+        return f"it gives no loss for input_ids and labels alone ({error!r})"
     finally:
         for module, mode in modes.items():
             module.training = mode

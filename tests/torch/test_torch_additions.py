@@ -26,18 +26,54 @@ def both(stats):
 Y, KEPT = torch.arange(24).view(3, 8) % 5, torch.arange(24).view(3, 8) % 7 > 0
 TEACHER = torch.linspace(-3, 3, 120).view(3, 8, 5).sin()
 OBJECTIVES = {
-    "token_stats": ([(3, 8, 130)], lambda f, c, x: both(f.token_stats(x, c(Y), mask=c(KEPT), softcap=3.0))),
-    "linear_token_stats": ([(3, 8, 4), (5, 4)], lambda f, c, x, w: both(f.linear_token_stats(x, w, c(Y), mask=c(KEPT)))),
-    "distillation": ([(3, 8, 5)], lambda f, c, x: f.distillation_loss(x, c(TEACHER), beta=0.5, mask=c(KEPT))),
-    "linear distillation": ([(3, 8, 4), (5, 4)], lambda f, c, x, w: f.linear_distillation_loss(x, w, c(TEACHER), c(TEACHER[0, :5]), temperature=2.0)),
-    "class_mask": ([(3, 8, 6)], lambda f, c, x: f.cross_entropy(x.swapaxes(1, 2), c(Y), axis=1, class_mask=c(torch.arange(6).view(1, 6, 1) < 5))),
-    "dice": ([(3, 5, 8)], lambda f, c, x: f.dice_loss(x, c(Y), axis=1, mask=c(KEPT), cross_entropy_weight=1.0)),
-    "sigmoid dice": ([(3, 8)], lambda f, c, x: f.sigmoid_dice_loss(x, c(Y % 3), axis=1, ignore_value=2, reduction="sequence_mean")),
+    "token_stats": (
+        [(3, 8, 130)],
+        lambda f, c, x: both(f.token_stats(x, c(Y), mask=c(KEPT), softcap=3.0)),
+    ),
+    "linear_token_stats": (
+        [(3, 8, 4), (5, 4)],
+        lambda f, c, x, w: both(f.linear_token_stats(x, w, c(Y), mask=c(KEPT))),
+    ),
+    "distillation": (
+        [(3, 8, 5)],
+        lambda f, c, x: f.distillation_loss(x, c(TEACHER), beta=0.5, mask=c(KEPT)),
+    ),
+    "linear distillation": (
+        [(3, 8, 4), (5, 4)],
+        lambda f, c, x, w: f.linear_distillation_loss(
+            x, w, c(TEACHER), c(TEACHER[0, :5]), temperature=2.0
+        ),
+    ),
+    "class_mask": (
+        [(3, 8, 6)],
+        lambda f, c, x: f.cross_entropy(
+            x.swapaxes(1, 2), c(Y), axis=1, class_mask=c(torch.arange(6).view(1, 6, 1) < 5)
+        ),
+    ),
+    "dice": (
+        [(3, 5, 8)],
+        lambda f, c, x: f.dice_loss(x, c(Y), axis=1, mask=c(KEPT), cross_entropy_weight=1.0),
+    ),
+    "sigmoid dice": (
+        [(3, 8)],
+        lambda f, c, x: f.sigmoid_dice_loss(
+            x, c(Y % 3), axis=1, ignore_value=2, reduction="sequence_mean"
+        ),
+    ),
     "by_axis": ([(3, 8), (3, 8)], lambda f, c, x, y: f.mse_loss(x, y, mask=c(KEPT), by_axis=-1)),
-    "class loss by_axis": ([(3, 8, 5)], lambda f, c, x: f.focal_loss(x, c(Y), by_axis=0, denominator=c(torch.tensor([[10]])))),
-    "cosine": ([(3, 5, 8), (3, 5, 8)], lambda f, c, x, y: f.cosine_loss(x, y, axis=1, mask=c(KEPT))),
-    "variance": ([(3, 8), (3, 1)], lambda f, c, x, v: f.gaussian_nll_loss(x, c(Y * 0.5), v * v + 1, mask=c(KEPT))),
-}  # fmt: skip
+    "class loss by_axis": (
+        [(3, 8, 5)],
+        lambda f, c, x: f.focal_loss(x, c(Y), by_axis=0, denominator=c(torch.tensor([[10]]))),
+    ),
+    "cosine": (
+        [(3, 5, 8), (3, 5, 8)],
+        lambda f, c, x, y: f.cosine_loss(x, y, axis=1, mask=c(KEPT)),
+    ),
+    "variance": (
+        [(3, 8), (3, 1)],
+        lambda f, c, x, v: f.gaussian_nll_loss(x, c(Y * 0.5), v * v + 1, mask=c(KEPT)),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)

@@ -11,12 +11,20 @@ VOCABULARY = 131
 
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
-    32: "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim lru_width attention_hidden_size embedding_dim input_embedding_size output_embedding_size",
-    48: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size d_inner intermediate_size_mlp dense_intermediate_size",
-    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank head_dim hidden_size_per_layer_input",
+    32: """
+        hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim
+        lru_width attention_hidden_size embedding_dim input_embedding_size output_embedding_size""",
+    48: """
+        intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim
+        ffn_hidden_size d_inner intermediate_size_mlp dense_intermediate_size""",
+    16: """
+        moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
+        expert_ffn_hidden_size kv_lora_rank q_lora_rank head_dim hidden_size_per_layer_input""",
     8: "rotary_dim",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads num_experts_per_tok moe_k moe_topk",
+    2: """
+        num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads
+        encoder_attention_heads num_experts_per_tok moe_k moe_topk""",
     1: "n_group topk_group bos_token_id eos_token_id decoder_start_token_id",
     0: "pad_token_id num_kv_shared_layers",
 }  # fmt: skip

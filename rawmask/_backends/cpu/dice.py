@@ -1,7 +1,7 @@
 """Dice with a softmax, on the tiles of the columns loop.
 
-The forward pass adds up each class's overlaps. The backward pass gets the gradients of those sums in
-the table, and computes the probabilities again.
+The forward pass adds up each class's overlaps. The backward pass gets the gradients of those sums
+in the table, and computes the probabilities again.
 """
 
 from typing import Any

@@ -66,7 +66,7 @@ def first_outside_domain(formula: Any, storage: Any, count: int, tile: tuple[Poi
 def _apply_weight(
     call: Record, start: int, count: int, states: Pointer, weights: Pointer, gains: Pointer
 ) -> int:
-    """PyTorch's `weight`, whose 0 masks a position after it was counted. Gives the first bad one."""
+    """PyTorch's `weight`, whose 0 masks a position after it was counted. Gives the first bad."""
     factors, bad = local_array(float64, TILE), int32(TILE)
     read_float64(call.weight, start, count, factors)
     for i in range(count):

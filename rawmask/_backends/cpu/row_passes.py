@@ -13,7 +13,8 @@ from rawmask._backends.jit.elementary import INFINITY, exp
 from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import address_of, advanced, is_float32, local_array, pointer
 from rawmask._backends.jit.logits import (
-    Transform, logit_of,
+    Transform,
+    logit_of,
     transform_of,
 )
 from rawmask._backends.jit.operands import class_weight_of, locate
@@ -69,11 +70,16 @@ def _terms_at(terms: Pointer, start: int) -> Pointer:
 
 
 @interleaved
-def _cap_moderately(x: Pointer, begin: int, end: int, out: Pointer, transform: Transform, storage: Any) -> None:
+def _cap_moderately(
+    x: Pointer, begin: int, end: int, out: Pointer, transform: Transform, storage: Any
+) -> None:
     inner, outer = transform
     for i in range(begin, end):
         tangent = moderate_tanh(inner * storage.widen(x[i]))
-        out[i], out[SLOPES + i] = outer * tangent, multiply_add(-tangent, tangent, type(inner)(1)) * (inner * outer)
+        out[i], out[SLOPES + i] = (
+            outer * tangent,
+            multiply_add(-tangent, tangent, type(inner)(1)) * (inner * outer),
+        )
 
 
 @inline

@@ -1,4 +1,4 @@
-"""Dice with a sigmoid, on the tiles of the pointwise loop. Its two passes are those of `dice.py`."""
+"""Dice with a sigmoid, on the tiles of the pointwise loop. Its passes are those of `dice.py`."""
 
 from typing import Any
 

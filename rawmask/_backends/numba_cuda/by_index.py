@@ -1,4 +1,4 @@
-"""Sums for each index of one axis of the positions: those of `by_axis`, and of Dice with a sigmoid."""
+"""Sums for each index of one axis of the positions: for `by_axis`, and Dice with a sigmoid."""
 
 from typing import Any
 
@@ -116,7 +116,7 @@ def _add_overlaps(call: Record, position: int, sums: Pointer, storage: Any) -> i
 
 @inline
 def sigmoid_dice(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
-    """The first pass adds up each class's overlaps. The second gets their gradients in the table."""
+    """The first pass adds up each class's overlaps. The second gets their gradients."""
     if not gradient:
         finish(call, _sum_by_index(call, _add_overlaps, OVERLAPS, storage))
         return

@@ -1,4 +1,4 @@
-"""Dice with a softmax. The first pass adds up each class's overlaps; the second gets their gradients.
+"""Dice with a softmax. One pass adds up each class's overlaps; the next gets their gradients.
 
 A block takes a tile of pixels, one for each thread, and keeps their logits in shared memory if they
 fit. To add up, the threads change roles: a warp takes one class, over all the tile's pixels.
