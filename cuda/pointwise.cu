@@ -35,8 +35,7 @@ struct PointwiseLoop {
 
   // Returns the sum of the losses at `position` and the WIDTH - 1 after it.
   DEVICE Real vector(i64 position, Real gain) {
-    if (GRADIENT && call.upstream.axes > 1)
-      gain = scale * real_or(call.upstream, position, Real(1));
+    if (GRADIENT && BY_INDEX) gain = scale * real_or(call.upstream, position, Real(1));
     Real x[WIDTH] = {}, y[WIDTH] = {}, losses[WIDTH] = {}, slopes[WIDTH] = {}, sum = 0;
     u64 kept = mask_bytes(call.mask, position);
     if (kept && call.target.address) {

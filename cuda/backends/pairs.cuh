@@ -59,7 +59,7 @@ struct PairSlope {
       const Real length = sqrt(sum_x), scale = 1 / fmax(length, eps);
       const Real both = scale / fmax(sqrt(sum_y), eps), cosine = cross * both;
       a = length == 0 ? 0 : cosine * scale / length, b = -both;
-      return 1 - cosine;
+      return 1 - cosine + 0 * (sum_x + sum_y);  // squares that overflow give NaN, not 1
     }
     *this = {x, y, 1 / sum_x, 1 / sum_y, cross / sum_x, log(sum_x / sum_y)};
     return PAIRING == FORWARD_KL ? cross * b + log_ratio : centre - log_ratio;

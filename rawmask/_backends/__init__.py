@@ -87,9 +87,11 @@ SAVED = tuple(saved_arrays(0, SHORT_ROW + 1, 0, FLOAT64, labels=True, slopes=Tru
 
 
 def allocate_saved(call: Call, empty: Callable[..., Array], labels: bool, slopes: bool) -> None:
-    problem, arrays = call.problem, call.arrays
-    if "summary" in arrays:  # the caller has brought them all
+    problem = call.problem
+    if "summary" in call.arrays:  # the caller has brought them all
         return
+    if not (labels or slopes or problem.reduction == "sequence_mean"):
+        return call.attach("summary", empty(SUMMARY_WORDS, FLOAT64))
     sequences = call.positions[0] if problem.reduction == "sequence_mean" else None
     saved = saved_arrays(
         call.size,
@@ -104,7 +106,7 @@ def allocate_saved(call: Call, empty: Callable[..., Array], labels: bool, slopes
 
 
 def allocate_values(call: Call, empty: Callable[..., Array]) -> None:
-    if call.problem.reduction == "none" and "values" not in call.arrays:
+    if "values" not in call.arrays:
         planes = (len(STATS),) * call.problem.formula.has_entropy
         call.attach("values", empty(planes + call.positions, call.problem.real))
 

@@ -1,5 +1,6 @@
 """From a caller's arguments to a checked `Call`."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rawmask._arrays.device import Array, on_device
-from rawmask._arrays.dtypes import FLOAT64, INTEGERS, is_float, native
+from rawmask._arrays.dtypes import FLOAT64, INTEGERS, DType, is_float, native
 from rawmask._arrays.errors import BackendError, ShapeError, warn
 from rawmask._arrays.foreign import Loan
 from rawmask._arrays.placement import (
@@ -115,12 +116,16 @@ def _weighs_only_sequences(weights: np.ndarray) -> bool:
 
 
 def is_loadable(array: Array, or_integers: bool = False) -> bool:
-    dtype = array.dtype
-    if not ((or_integers and dtype in INTEGERS) or (is_float(dtype) and dtype.isnative)):
-        return False
-    return (
-        type(array) is np.ndarray or not math.gcd(array.data.ptr, *array.strides) % dtype.itemsize
-    )
+    size = _readable_size(array.dtype, or_integers)
+    if not size or type(array) is np.ndarray:
+        return size > 0
+    return not math.gcd(array.data.ptr, *array.strides) % size
+
+
+@functools.cache
+def _readable_size(dtype: DType, or_integers: bool) -> int:
+    is_readable = (or_integers and dtype in INTEGERS) or (is_float(dtype) and dtype.isnative)
+    return dtype.itemsize * is_readable
 
 
 def _loadable(name: str, array: Array) -> Array:

@@ -6,8 +6,8 @@ from rawmask._arrays.placement import beside, namespace
 from rawmask._autodiff.variable import Variable, value_of
 from rawmask._losses.evaluate import evaluate, takes_options
 from rawmask._losses.result import Loss
-from rawmask._problem.catalogue import CATALOGUE, task_for
-from rawmask._problem.options import IgnoreIndex, Options, documenting, present
+from rawmask._problem.catalogue import CATALOGUE, Task, task_for
+from rawmask._problem.options import IgnoreIndex, Options, documenting, present, remembered
 from rawmask._problem.record import CORRECT
 
 takes_logit_options = documenting("""
@@ -18,13 +18,18 @@ takes_logit_options = documenting("""
     """)
 
 
+@remembered
+def _task(name: str, keys: tuple[str, ...], *values: Any) -> Task:
+    return task_for(CATALOGUE[name], dict(zip(keys, values, strict=True)))
+
+
 def _run(
     name: str, input: Any, target: Any, class_weight: Any, class_mask: Any, given: Any, options: Any
 ) -> Loss:
     operands = {"input": input, "target": target}
     if class_weight is not None or class_mask is not None:
         operands |= present(class_weight=class_weight, class_mask=class_mask)
-    return evaluate(task_for(CATALOGUE[name], given), operands, options)
+    return evaluate(_task(name, tuple(given), *given.values()), operands, options)
 
 
 @takes_options

@@ -231,6 +231,8 @@ def _problem(
     dtype = layouts["input"].dtype
     if "class_mask" in layouts:
         formula = variant(formula, masks_classes=True)
+    if task.by_axis is not None and not formula.has_overlaps:
+        formula = variant(formula, by_index=True)
     if "weight" in layouts and axis is None:
         formula = variant(formula, has_weight=True)
     if formula.is_soft and ("weight" in layouts or task.parameters):

@@ -65,7 +65,7 @@ class Formula:
     masks_classes: bool = False
     adjusts_target: bool = False  # a soft target is smoothed, and multiplied by `weight`
     has_weight: bool = False  # a pointwise loss is multiplied by `weight`
-    by_index: bool = False  # a CPU loop also adds up each index of `by_axis`
+    by_index: bool = False  # there is a result, and an upstream, for each index of `by_axis`
     second_gradient: bool = False  # a backward pass writes that of `second_input` to `values`
     function: Callable[..., Any] | None = None  # a user's, in place of the two files
 
@@ -209,11 +209,7 @@ class Task(NamedTuple):
 
 def task_for(formula: Formula, given: Mapping[str, Any]) -> Task:
     """Check the arguments. Those that are not `given` take their defaults."""
-    values: tuple[float, ...] = ()
-    for parameter in formula.parameters:
-        value = given.get(parameter.name, parameter.default)
-        is_default = type(value) is float and value == parameter.default
-        values += (value if is_default else parameter.checked(value),)
+    values = tuple([x.checked(given.get(x.name, x.default)) for x in formula.parameters])
     if formula.kind == "pointwise":
         by_axis = integer("axis", given.get("axis", -1)) if formula.has_overlaps else None
         return Task(formula, ignored_values(given.get("ignore_value")), None, values, (), by_axis)
@@ -221,20 +217,15 @@ def task_for(formula: Formula, given: Mapping[str, Any]) -> Task:
     if formula.smoothed and values[0]:
         formula = formula.smoothed
     axis = integer("axis", given.get("axis", -1))
-    scale = given.get("logit_scale", 1.0)
-    if formula.takes_logits and (
-        type(scale) is not float
-        or scale != 1
-        or given.get("softcap") is not None
-        or formula.kind == "pairs"
-    ):
-        return _with_transforms(Task(formula, sentinels, axis, values), given)
-    return Task(formula, sentinels, axis, values)
+    task = Task(formula, sentinels, axis, values)
+    return _with_transforms(task, given) if formula.takes_logits else task
 
 
 def _with_transforms(task: Task, given: Mapping[str, Any]) -> Task:
     if task.formula.kind != "pairs":
         kind, numbers = _transform(given, "", 1.0)
+        if kind == UNCHANGED:
+            return task
         return task._replace(formula=variant(task.formula, transform=kind), transform=numbers)
     temperature, beta = task.parameters
     (kind, numbers), (teachers, more) = (

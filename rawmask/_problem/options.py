@@ -1,6 +1,7 @@
 """The keyword options that every loss takes, and the checks of those that are not arrays."""
 
 import difflib
+import functools
 import inspect
 import math
 import numbers
@@ -13,6 +14,7 @@ from rawmask._arrays.dtypes import is_float
 from rawmask._arrays.errors import integer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 Reduction = Literal["mean", "sum", "none", "sequence_mean"]
 IgnoreIndex = int | tuple[int, ...] | None
 IgnoreValue = float | tuple[float, ...] | None
@@ -159,6 +161,20 @@ def _sentinels(name: str, value: Any) -> tuple[Any, ...]:
             "For more, build a mask, for example with ~np.isin(target, values)."
         )
     return values
+
+
+def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Checks need not run again for the same arguments. Those may also be lists, or arrays."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(function)
+
+    def call(*arguments: Any, **keywords: Any) -> Result:
+        try:
+            return cached(*arguments, **keywords)
+        except TypeError:
+            pass
+        return function(*arguments, **keywords)
+
+    return call
 
 
 def present(**arguments: Any) -> dict[str, Any]:

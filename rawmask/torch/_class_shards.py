@@ -79,7 +79,7 @@ class ClassShards:
                 "there is no by_axis, nor a class weight in a 'sequence_mean'."
             )
         # This also finds a label that is out of range, on every rank alike.
-        counting = {"ignore_index": arguments["ignore_index"], "words": arguments.get("words", {})}
+        counting = {"ignore_index": arguments["ignore_index"], "alias": arguments.get("alias")}
         divisor = operators.count(given | {"class_weight": weights}, counting)
         labels = given["target"].long()
         kept = ~torch.isin(labels, labels.new_tensor(task.sentinels))

@@ -15,7 +15,7 @@ from rawmask.torch._conventions import (
 )
 from rawmask.torch._dispatch import as_token_stats, require_tensors, run
 
-_WEIGHT = {"class_weight": "weight"}  # for messages
+_WEIGHT = "class_weight", "weight"  # our name, and the caller's for messages
 
 
 def _dimension_one(input: Tensor, axis: int | None) -> int:
@@ -72,7 +72,7 @@ def cross_entropy(
             "class_weight": weight,
             "ignore_index": ignore_index,
             "z_loss": z_loss,
-            "words": _WEIGHT,
+            "alias": _WEIGHT,
         }
         return in_pytorchs_dtype(run("cross_entropy", input, own, NAN_IF_EMPTY | options), input)
 
@@ -84,7 +84,7 @@ def cross_entropy(
             "cross_entropy: a target of the input's shape must hold float probabilities, and takes "
             "neither ignore_index nor z_loss. Use mask=."
         )
-    own |= {"target": target, "weight": weight, "words": {"soft_cross_entropy": "cross_entropy"}}
+    own |= {"target": target, "weight": weight, "alias": ("soft_cross_entropy", "cross_entropy")}
     value = run("soft_cross_entropy", input, own, NAN_IF_EMPTY | options)
     return in_pytorchs_dtype(value, input, target, weight)
 
@@ -108,7 +108,7 @@ def nll_loss(
         "target": _labels(input, target),
         "class_weight": weight,
         "ignore_index": ignore_index,
-        "words": _WEIGHT,
+        "alias": _WEIGHT,
         "axis": _dimension_one(input, axis),
         "reduction": legacy_reduction(size_average, reduce, reduction),
     }
@@ -196,7 +196,7 @@ def distillation_loss(
     """`rawmask.distillation_loss` on tensors. The teacher is a constant."""
     require_tensors("distillation_loss", input=input, teacher=teacher)
     own = {"target": teacher.detach(), "axis": axis, "reduction": reduction}
-    own |= {"temperature": temperature, "beta": beta, "words": {"target": "teacher"}}
+    own |= {"temperature": temperature, "beta": beta, "alias": ("target", "teacher")}
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
     own |= {"teacher_logit_scale": teacher_logit_scale, "teacher_softcap": teacher_softcap}
     return run("distillation_loss", input, own, options)

@@ -19,8 +19,9 @@ from rawmask.torch._conventions import is_autocast
 from rawmask.torch._passes import FORMULAS, real_dtype
 
 OPTIONS = ("mask", "sample_weight", "denominator", "empty", "backend", "group", "by_axis")
+_TENSORS, _PLAIN = frozenset(operators.CONSTANTS), {int, float, str, tuple, type(None)}
 _COUNTED = ("target", "mask", "sample_weight", "class_weight")
-_COUNTING = ("ignore_index", "ignore_value", "reduction", "words")
+_COUNTING = ("ignore_index", "ignore_value", "reduction", "alias")
 
 
 def require_tensors(name: str, **arguments: Any) -> None:
@@ -41,7 +42,8 @@ def run(name: str, input: Tensor, own: dict[str, Any], options: dict[str, Any]) 
     arguments = own | options
     if forward_ad._current_level >= 0:
         _refuse_forward_mode(name, input, *arguments.values())
-    if hasattr(input, "device_mesh") or hasattr(own.get("linear_weight"), "device_mesh"):
+    is_plain = type(input) is Tensor and "linear_weight" not in own
+    if not is_plain and any(hasattr(x, "device_mesh") for x in (input, own.get("linear_weight"))):
         from rawmask.torch._sharded import run_on_dtensors  # which loads torch.distributed
 
         return run_on_dtensors(run_locally, name, input, arguments)
@@ -57,10 +59,13 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
     max_kept = arguments.pop("max_kept", None)  # it may change with every batch, so is no setting
     tensors, settings = {}, {}
     for key, value in arguments.items():
-        if key not in operators.CONSTANTS:
-            settings[key] = value.item() if isinstance(value, Tensor) else value
+        if key not in _TENSORS:
+            settings[key] = value if type(value) in _PLAIN else _plain(value)
+        elif type(value) is Tensor and not value.requires_grad and value.dim():
+            tensors[key] = value
         elif value is not None:
-            shown = arguments["words"].get(key, key) if "words" in arguments else key
+            ours, theirs = arguments.get("alias") or (key, key)
+            shown = theirs if key == ours else key
             tensors[key] = constant(name, shown, value, input, key == formula.second_input)
     reduction, has_table = (
         settings["reduction"],
@@ -81,6 +86,11 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
         value = finish(formula, value, tensors, settings, group).to(real_dtype(input.dtype))
     # DistributedDataParallel averages the ranks' gradients, which this undoes.
     return value if group is None else value * torch.distributed.get_world_size(group)
+
+
+def _plain(value: Any) -> Any:
+    """As in PyTorch, a tensor may stand for a number."""
+    return value.item() if isinstance(value, Tensor) else value
 
 
 def as_token_stats(planes: Tensor) -> TokenStats:

@@ -49,7 +49,7 @@ def linear_cross_entropy(
         "label_smoothing": label_smoothing,
         "z_loss": z_loss,
         "max_kept": max_kept,
-        "words": {"class_weight": "weight"},
+        "alias": ("class_weight", "weight"),
         "logit_scale": logit_scale,
         "softcap": softcap,
         "class_mask": class_mask,

@@ -17,6 +17,7 @@ import rawmask as rm
 from rawmask._losses.calls import REFUSALS
 from rawmask._losses.layer import TEACHERS
 from rawmask._losses.projection import spread
+from rawmask._problem.options import remembered
 from rawmask._problem.record import INPUTS, STATS
 from rawmask.torch import _bridge as bridge
 from rawmask.torch._passes import (
@@ -35,6 +36,11 @@ Constants = list[Tensor | None]  # in that order
 _PLAIN = {Tensor, torch.nn.Parameter}
 
 
+@remembered
+def _checked(name: str, has_denominator: bool, /, **arguments: Any) -> LossOnTensors:
+    return LossOnTensors(name, arguments, has_denominator)
+
+
 def apply(name: str, input: Tensor, tensors: Tensors, arguments: Arguments) -> Tensor:
     key = FORMULAS[name].second_input or ""
     second = tensors[key] if key in tensors and tensors[key].requires_grad else None
@@ -42,7 +48,7 @@ def apply(name: str, input: Tensor, tensors: Tensors, arguments: Arguments) -> T
     if not _runs_at_once(input, *tensors.values()):
         constants = {k: x for k, x in tensors.items() if second is None or k != key}
         return loss(name, input, second, *encode(constants, arguments), for_backward)[0]
-    passes = LossOnTensors(name, arguments, "denominator" in tensors)
+    passes = _checked(name, "denominator" in tensors, **arguments)
     if for_backward:
         return _EagerLoss.apply(input, second, (passes, tensors))
     (value,) = passes.forward({"input": input, **tensors}, False).values()
@@ -239,7 +245,7 @@ loss.register_autograd(_differentiate_loss, setup_context=_save_loss)
 @torch.library.custom_op("rawmask::denominator", mutates_args=())
 def denominator(constants: list[Tensor | None], settings: str, neighbour: Tensor) -> Tensor:
     tensors, arguments = _decode(constants, settings)
-    options = {key: x for key, x in arguments.items() if key != "words"}
+    options = {key: x for key, x in arguments.items() if key != "alias"}
     try:
         with bridge.beside(neighbour):
             return bridge.tensor_of(

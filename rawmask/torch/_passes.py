@@ -79,9 +79,8 @@ def in_users_words(error: Exception, arguments: Arguments, name: str | None = No
     """PyTorch's `weight`, for one, has another name inside."""
     if name and type(error) is not DataError:
         named(name, error)
-    for ours, theirs in arguments.get("words", {}).items():
-        if re.search(rf"\b{ours}\b(?!=)", str(error)):
-            error.args = (re.sub(rf"\b{ours}\b(?!=)", theirs, str(error)),)
+    if alias := arguments.get("alias"):
+        error.args = (re.sub(rf"\b{alias[0]}\b(?!=)", alias[1], str(error)),)
     return error
 
 
@@ -166,13 +165,15 @@ class LossOnTensors:
         input = tensors["input"]
         dtype = input.dtype if input.dtype in _FLOATS else torch.float64
         gradient = torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
-        call, backend = self._call(task, {**tensors, "gradient": gradient})
+        call, backend = self._call(task, tensors, gradient)
         _attach(call, saved)
         with bridge.beside(input):
             backend.backward(call)
         return gradient
 
-    def _call(self, task: Task, tensors: Tensors) -> tuple[Call, Backend]:
+    def _call(
+        self, task: Task, tensors: Tensors, gradient: Tensor | None = None
+    ) -> tuple[Call, Backend]:
         gpu, specs, loadable = bridge.gpu_of(tensors["input"]), [], {}
         if task.sentinels and "target" not in tensors:  # without a target, the input holds them
             tensors = {**tensors, "target": tensors["input"]}
@@ -189,6 +190,9 @@ class LossOnTensors:
                     dtype, strides = tensor.dtype, tensor.stride()
                 loadable[name] = tensor
                 specs.append((name, tensor.shape, strides, dtype))
+            if gradient is not None:
+                loadable["gradient"] = gradient
+                specs.append(("gradient", gradient.shape, gradient.stride(), gradient.dtype))
             call = Call(_describe(task, self.settings.reduction, *specs), self.settings, {})
             backend = choose_backend(self.settings.backend, gpu is None, task.formula)
         except REFUSALS as error:

@@ -44,7 +44,7 @@ def _weighted_pointwise(
             raise ValueError(f"{name}: weight and sample_weight mean the same here. Pass one.")
         options, own = (
             options | {"sample_weight": weight},
-            own | {"words": {"sample_weight": "weight"}},
+            own | {"alias": ("sample_weight", "weight")},
         )
     return _pointwise(name, input, own, options, weight)
 

@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 
 from tests.reference import SOFT, check
-from tests.table import CLASS_LOSSES, LOSSES, SMOOTHED, each
+from tests.table import CLASS_LOSSES, DISTILLATION, LOSSES, SMOOTHED, each
 
 # Between them these reach every softmax loop but the split one: (classes, class axis).
 LOOPS = pytest.mark.parametrize(("classes", "axis"), [(5, 1), (5, 0), (1500, 1)])
+# The others take no logits, or compare them with a teacher's.
+SOFTMAX = [
+    row for row in CLASS_LOSSES if row.name not in ("nll_loss", "cosine_loss", DISTILLATION.name)
+]
 
 
 def check_rows(backend, row, logits, labels, axis, **options):
@@ -22,7 +26,7 @@ def check_rows(backend, row, logits, labels, axis, **options):
     return check(backend, row.name, placed(logits), labels, **options)
 
 
-@each(CLASS_LOSSES)
+@each(SOFTMAX)
 @LOOPS
 def test_huge_logits(backend, rng, row, classes, axis):
     noise, labels = rng.normal(size=(8, classes)), rng.integers(0, classes, 8)
@@ -31,7 +35,7 @@ def test_huge_logits(backend, rng, row, classes, axis):
         assert np.isfinite(check_rows(backend, row, logits, labels, axis, **plain).value).all()
 
 
-@each([row for row in CLASS_LOSSES if row is not SMOOTHED])
+@each([row for row in SOFTMAX if row is not SMOOTHED])
 @LOOPS
 def test_confident_predictions(backend, rng, row, classes, axis):
     logits, labels = rng.normal(size=(8, classes)), rng.integers(0, classes, 8)
@@ -40,7 +44,7 @@ def test_confident_predictions(backend, rng, row, classes, axis):
     assert ((values > 0) & (values < 1e-6)).all()
 
 
-@each(CLASS_LOSSES)
+@each([*SOFTMAX, DISTILLATION])
 @LOOPS
 def test_excluded_classes(backend, rng, row, classes, axis):
     logits, labels = rng.normal(size=(8, classes)), np.full(8, classes - 1)
@@ -57,7 +61,7 @@ def test_focal_loss_of_an_excluded_label(backend):
     assert result.value == np.inf and result.grad.tolist() == [[-1, 1]]
 
 
-@each(CLASS_LOSSES)
+@each([*SOFTMAX, DISTILLATION])
 @LOOPS
 def test_a_row_without_a_softmax_is_nan_alone(backend, rng, row, classes, axis):
     logits, labels = rng.normal(size=(8, classes)), np.ones(8, int)
@@ -108,4 +112,15 @@ def test_a_kept_nan_shows_and_is_not_bad_data(backend, rng, row):
             spoiled[index][3] = np.nan
             result = backend.run(row.name, *spoiled, **options)
             assert np.isnan(result.value) and result.invalid == 0
-            assert row.name == "masked_mean" or np.isnan(result.grad[3]).all()
+            assert row.name in ("masked_mean", "nll_loss") or np.isnan(result.grad[3]).all()
+
+
+def test_a_cosine_whose_squares_overflow_is_nan(backend):
+    assert np.isnan(backend.run("cosine_loss", np.float32([[1e30, 0]]), np.float32([[1, 0]])).value)
+
+
+@pytest.mark.parametrize("beta", [0.0, 1.0, 0.3])
+def test_distillation_of_huge_logits(backend, rng, beta):
+    x, y = rng.normal(size=(2, 8, 1500)).astype(np.float32)
+    for student, teacher in ((x + 1e4, y - 1e4), (x * 1e30, y * 1e30), (x * 0 + 1e30, y)):
+        check(backend, "distillation_loss", student, teacher, beta=beta)

@@ -90,7 +90,7 @@ REFUSALS = [
     (TypeError, "goes in grad_out", lambda: rm.masked_mean(X, grad=X)),
     (TypeError, "grad_out is list", lambda: rm.masked_mean([1.0], grad_out=[0.0])),
     (TypeError, "grad_out has dtype float32", lambda: rm.masked_mean(X, grad_out=X.astype("f4"))),
-    (TypeError, "target is watched.*target.value", lambda: rm.mse_loss(X, watched(X))),
+    (TypeError, "target is watched.*target.value", lambda: rm.kl_divergence(X, watched(X))),
     (TypeError, "sample_weight is watched", lambda: rm.mse_loss(X, X, sample_weight=watched(X))),
     (
         TypeError,

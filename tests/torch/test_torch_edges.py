@@ -234,6 +234,11 @@ def test_a_number_that_changes_needs_no_new_graph(name, backend):
         torch.testing.assert_close(actual, expected)
 
 
+def test_one_row_with_a_label_of_shape_one():
+    x, y = torch.randn(5), torch.tensor([2])
+    torch.testing.assert_close(ours.cross_entropy(x, y), F.cross_entropy(x, y))
+
+
 def test_lazy_tensors_give_their_values():
     negated, zeros, ones = (
         torch.tensor([1j, 2j]).conj().imag,

@@ -1,5 +1,7 @@
 """The CPU backend: a counting pass, then one loop over the kept positions."""
 
+import array
+
 import numpy as np
 
 from rawmask._backends import allocate_saved, allocate_values, new_gradient, table_of
@@ -9,6 +11,8 @@ from rawmask._backends.cpu.plan import Chunks, CpuPlan, plan_for
 from rawmask._problem.call import Call
 from rawmask._problem.record import SCHEDULE, WORD_OF
 
+_ONE_WORD = array.array("q", [0])  # such an array is quicker to make than NumPy's
+_PARTIALS = WORD_OF["partials"]
 _VALUE, _SUMMARY, _GRADIENT = (WORD_OF[name] for name in ("value", "summary", "gradient"))
 
 
@@ -23,7 +27,8 @@ class CpuBackend:
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
         formula, arrays, record = call.problem.formula, call.arrays, call.record
         allocate_saved(call, np.empty, labels=True, slopes=for_backward)
-        allocate_values(call, np.empty)
+        if call.problem.reduction == "none":
+            allocate_values(call, np.empty)
         has_callers_gradient = "gradient" in arrays
         plan = _start(call, with_gradient)
         bad = 0 if call.is_counted else _count(call, plan)
@@ -51,7 +56,8 @@ def _start(call: Call, with_gradient: bool = False) -> CpuPlan:
     if with_gradient and "gradient" not in call.arrays:
         call.attach("gradient", new_gradient(call, np.zeros if plan.zeros_are_free else np.empty))
         record[WORD_OF["is_cleared"]] = plan.zeros_are_free  # so masked rows are not written
-    call.attach("partials", np.empty(plan.partial_words))
+    call.arrays["partials"] = partials = _ONE_WORD * plan.partial_words
+    record[_PARTIALS] = partials.buffer_info()[0]
     record[_VALUE] = record[_VALUE] or record[_SUMMARY]
     return plan
 

@@ -42,7 +42,7 @@ class CpuPlan:
     def __init__(self, problem: Problem, size: int, sequences: int, samples: int) -> None:
         self.problem, classes = problem, problem.classes
         along_classes = all(problem.layouts[x].has_contiguous_rows for x in ("input", "gradient"))
-        self.formula, self.counter = problem.formula, None
+        self.counter = None
         if problem.formula.has_overlaps:
             self.loop = dice.dice if classes else sigmoid_dice.sigmoid_dice
             tile_width = columns.tile_width(classes) if classes else TILE
@@ -64,7 +64,6 @@ class CpuPlan:
         if problem.formula.has_overlaps:  # a chunk lies within one sample
             self.summing = self.summing._replace(number=samples * pieces)
         elif problem.table:
-            self.formula = variant(problem.formula, by_index=True)
             self.counter = variant(CATALOGUE["masked_mean"], by_index=True)
         self.partial_words = max(self.counting.number, self.summing.number) * PARTIAL_WORDS
         self.zeros_are_free = size * classes * problem.dtype.itemsize >= FRESH_BYTES
@@ -86,7 +85,7 @@ class CpuPlan:
 
     @functools.cached_property
     def compiled_loop(self) -> Compiled:
-        return compiled(self.loop, self.formula, STORAGES[self.problem.dtype.name])
+        return compiled(self.loop, self.problem.formula, STORAGES[self.problem.dtype.name])
 
 
 plan_for = functools.lru_cache(maxsize=512)(CpuPlan)

@@ -59,22 +59,21 @@ class GpuBackend:
 
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
         device = get_device()
-        properties, empty = device.properties(), device.xp.empty
+        problem, properties, empty = call.problem, device.properties(), device.xp.empty
         split_rows = _rows_to_split(call, properties)
         in_two_passes = with_gradient and split_rows > 0
         allocate_saved(call, empty, labels=False, slopes=for_backward or in_two_passes)
-        if call.problem.formula.has_overlaps:
+        if problem.formula.has_overlaps:
             return self._run_table(call)
-        allocate_values(call, empty)
-        if call.problem.table:
-            call.attach("values", empty(call.size, call.problem.real))
+        if problem.table or problem.reduction == "none":
+            allocate_values(call, empty)
         if with_gradient and "gradient" not in call.arrays:
             call.attach("gradient", new_gradient(call, empty))
         pass_: Pass = "fused" if with_gradient and not in_two_passes else "loss"
         self._run(call, device, properties, pass_, split_rows)
         if in_two_passes:
             self._run(call, device, properties, "backward", split_rows)
-        if call.problem.table:
+        if problem.table:  # which adds up the values
             self._run_table(call)
 
     def backward(self, call: Call) -> None:

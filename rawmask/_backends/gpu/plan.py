@@ -181,8 +181,9 @@ class _Planner:
             *PARAMETER_ARRAYS,
         }:
             return False
-        if "upstream" in layouts and not layouts["upstream"].repeats_over_vectors(width):
-            return False
+        if (upstream := layouts.get("upstream")) and any(upstream.strides):
+            if not (problem.formula.by_index and upstream.repeats_over_vectors(width)):
+                return False
         if mask := layouts.get("mask"):
             is_regular = mask.holds_vectors(width) or mask.repeats_over_vectors(width)
             if mask.dtype.itemsize != 1 or not is_regular:

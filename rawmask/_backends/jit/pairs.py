@@ -61,6 +61,7 @@ def conclude(found: Moments, eps: Real, formula: Any) -> tuple[Real, PairSlope]:
         scale = ONE / max(length, eps)
         both = scale / max(math.sqrt(sum_y), eps)
         a = length if length == ZERO else cross * both * scale / length
+        both += ZERO * (sum_x + sum_y)  # squares that overflow give NaN, not a cosine of 0
         return ONE - cross * both, PairSlope(top_x, top_y, a, -both, top_x, top_x)
     log_ratio, centre = log(sum_x / sum_y), cross / sum_x
     loss = cross / sum_y + log_ratio if formula.pairing == FORWARD_KL else centre - log_ratio

@@ -80,7 +80,7 @@ def _vector(
     for i in range(vector.width):
         x[i] = y[i] = 0
     position, total = index * vector.width, real(0)
-    if gradient and call.upstream.axes > 1:
+    if gradient and formula.by_index:
         gain = real(call.grad_scale) * real_or(call.upstream, position, real(1))  # never in a mean
     kept = _mask_bytes(call.mask, position, vector.width)
     if kept and call.target.address:
