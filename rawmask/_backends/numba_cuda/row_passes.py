@@ -12,7 +12,7 @@ from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
 from rawmask._backends.jit.operands import allows, load_real, locate
 from rawmask._backends.jit.softmax import Slope, adjusted_target
-from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, store_words
+from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, row_caches, store_words
 from rawmask._backends.numba_cuda.partition import Partition, partition, single
 from rawmask._backends.numba_cuda.softmax import (
     Running,
@@ -38,7 +38,7 @@ BATCH = 16  # elements that a thread has in flight; more would not fit 64 regist
 class RowView(NamedTuple):
     logits: int
     weights: int  # the address of the soft targets or the class weights
-    cache: int  # where the row's first classes are kept in shared memory
+    cache: int  # where the row's first classes are kept, from the start of shared memory
     label: int
     begin: int
     end: int
@@ -72,13 +72,21 @@ def view_row(
     formula: Any,
     storage: Any,
 ) -> RowView:
+    """`cache` is negative for none."""
     logits = locate(call.input, row)
     weights = locate(call.target, row) if formula.is_soft else call.class_weight.address
     shift = logits & 15  # the copy has the alignment that the row has
-    cached = int32(int32(call.cache_bytes - shift) // storage.size if cache else 0)
+    cached = int32(int32(call.cache_bytes - shift) // storage.size if cache >= 0 else 0)
     label = int32(-1 if formula.is_soft else label)
     flags = locate(call.class_mask, row) if formula.masks_classes else 0
-    return RowView(logits, weights, cache + shift, label, begin, end, cached, flags, int32(classes))
+    return RowView(
+        logits, weights, int32(cache + shift), label, begin, end, cached, flags, int32(classes)
+    )
+
+
+@inline
+def _cache(view: RowView) -> int:
+    return row_caches() + uint32(view.cache)
 
 
 @inline
@@ -149,7 +157,7 @@ def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
         j = single(parts, i, vector.width)
         element = pointer(view.logits + j * call.input.step, storage.element)[0]
         if j < view.cached:
-            pointer(view.cache, storage.element)[j] = element
+            pointer(_cache(view), storage.element)[j] = element
         stored, weight, _ = _class_at(call, view, j, storage.widen(element), formula, storage)
         seen = add_one(call, seen, stored, weight, j == view.label, formula)
         i = int32(i + group)
@@ -171,7 +179,7 @@ def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
             if v < parts.vectors and v != parts.label_vector:
                 j = int32(parts.body + v * vector.width)
                 if int32(j + vector.width) <= view.cached:
-                    store_words(view.cache + j * storage.size, words, k * vector.words, vector)
+                    store_words(_cache(view) + j * storage.size, words, k * vector.words, vector)
                 unpack(advanced(words, k * vector.words), x, vector)
                 _weight_vector(call, view, j, weights, formula, storage)
                 seen = add_many(call, seen, x, weights, vector.width, formula)
@@ -197,7 +205,9 @@ def _write_vectors(
         if v != parts.label_vector:
             j = int32(parts.body + v * vector.width)
             is_cached = int32(j + vector.width) <= view.cached
-            row, step = (view.cache, storage.size) if is_cached else (view.logits, call.input.step)
+            row, step = (
+                (_cache(view), storage.size) if is_cached else (view.logits, call.input.step)
+            )
             if is_aligned:
                 load_vector(row + j * storage.size, x, vector)
             else:
@@ -222,7 +232,9 @@ def write_gradient(
         keep_rolled()
         j = single(parts, i, storage.vector.width)
         address = (
-            view.cache + j * storage.size if j < view.cached else view.logits + j * call.input.step
+            _cache(view) + j * storage.size
+            if j < view.cached
+            else view.logits + j * call.input.step
         )
         x, weight, is_allowed = _class_at(call, view, j, load(address, storage), formula, storage)
         value = gradient_at(call, slope, x, weight, j == view.label, formula)

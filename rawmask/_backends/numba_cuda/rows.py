@@ -12,7 +12,6 @@ from rawmask._backends.jit import Record, inline
 from rawmask._backends.jit.elementary import NAN
 from rawmask._backends.jit.operands import locate
 from rawmask._backends.jit.softmax import with_gain
-from rawmask._backends.numba_cuda.intrinsics import row_caches
 from rawmask._backends.numba_cuda.reduce import group_barrier
 from rawmask._backends.numba_cuda.row_passes import (
     fill_gradient,
@@ -34,7 +33,7 @@ def rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
     real, group, items = storage.real, int32(call.group), call.positions * call.pieces
     bits = cuda.popc(uint32(group - 1))
     groups, group_index = int32(cuda.blockDim.x >> bits), int32(cuda.threadIdx.x >> bits)
-    cache = row_caches() + int32(group_index * call.cache_bytes) if gradient else 0
+    cache = int32(group_index * call.cache_bytes if gradient else -1)
     # A backward pass finds the slopes of long rows saved. Those of short rows it computes again.
     has_saved_slopes = gradient and call.is_backward != 0 and call.slopes != 0
     total, invalid, turn = 0.0, int32(0), uint32(cuda.blockIdx.x)

@@ -35,7 +35,7 @@ def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None
     row, begin, end = piece_of(call, int64(cuda.blockIdx.x))
     label = label_of(call, row, False)
     if label >= 0:
-        view = view_row(call, row, label, begin, end, 0, call.classes, formula, storage)
+        view = view_row(call, row, label, begin, end, -1, call.classes, formula, storage)
         seen = scan(call, view, formula, storage)
         if cuda.threadIdx.x == 0:
             for field in range(STATISTICS_FIELDS):
