@@ -62,14 +62,17 @@ def patched_class(base: Any) -> type:
             "labels",
             dict(zip(list(signature.parameters)[1:], arguments, strict=False)).get("labels"),
         )
-        if not self.training or labels is None or self._rawmask_options is None:
+        options = getattr(
+            self, "_rawmask_options", None
+        )  # a wrapper may keep this method for longer
+        if not self.training or labels is None or options is None:
             return base.forward(self, *arguments, **keywords)
         if reason := obstacle(self):
             warn(f"rawmask: this model builds its logits after all, because {reason}.")
             return base.forward(self, *arguments, **keywords)
         head, had_own = self.get_output_embeddings(), hasattr(self, "_loss_function")
         vars(head)["forward"] = functools.partial(DeferredLogits.of, head)
-        self._loss_function = functools.partial(_loss, **self._rawmask_options)
+        self._loss_function = functools.partial(_loss, **options)
         try:
             return _without_logits(base.forward(self, *arguments, **keywords))
         finally:

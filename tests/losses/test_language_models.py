@@ -53,7 +53,7 @@ def check_stats(backend, rng, x, y, axis=-1, **options):
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 6.0, "logit_scale": 0.7}], ids=str)
 def test_token_stats(backend, rng, options):
-    for positions, classes, axis in [*SHAPES, ((3,), 100_003, -1)][: 2 if options else None]:
+    for positions, classes, axis in [*SHAPES, ((3,), 100_003, -1)][: 3 if options else None]:
         (x, y), _ = CROSS_ENTROPY.sample(rng, positions, np.float32, classes, axis)
         y.flat[::3] = x.argmax(axis).flat[::3]
         check_stats(backend, rng, x, y, axis, **options)

@@ -54,6 +54,11 @@ CALLS = {
         lambda: ([torch.randn(9, 5)], [labels(9)], {}),
         lambda: ([torch.randn(5)], [torch.tensor(2)], {}),
         lambda: ([torch.randn(3, 5)], [unit(3, 5)], {"ignore_index": -1}),
+        lambda: (
+            [torch.randn(3, 1100)],
+            [unit(3, 1100) / 550, unit(1100)],
+            {"label_smoothing": 0.2},
+        ),
         lambda: ([torch.randn(3, 5, 4, 2)], [labels(3, 4, 2), unit(5)], {"label_smoothing": 0.1}),
         lambda: (
             [torch.randn(3, 4, 5).transpose(1, 2)],

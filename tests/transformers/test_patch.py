@@ -166,7 +166,9 @@ def test_all_else_works_as_before(tmp_path):
         assert torch.equal(model(**batch()).logits, other(**batch()).logits)
         texts = [x.generate(batch()["input_ids"], max_new_tokens=3) for x in (model, other)]
         assert torch.equal(*texts)
-    assert type(patch(patch(model), enabled=False)) is type(plain)
+    held = model.forward
+    assert type(patch(patch(model), enabled=False).train()) is type(plain)
+    assert held(**batch()).logits is not None
 
 
 def test_it_compiles():

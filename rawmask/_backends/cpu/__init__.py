@@ -1,6 +1,7 @@
 """The CPU backend: a counting pass, then one loop over the kept positions."""
 
 import array
+import ctypes
 
 import numpy as np
 
@@ -45,7 +46,14 @@ class CpuBackend:
 
     def backward(self, call: Call) -> None:
         plan = _start(call, with_gradient=True)
-        call.record[WORD_OF["is_backward"]] = 1
+        record = call.record
+        record[WORD_OF["is_backward"]] = 1
+        if call.problem.formula.picks_label and not record[WORD_OF["is_cleared"]]:
+            # All at once, because an image's row is no run in memory.
+            ctypes.memset(
+                record[_GRADIENT], 0, call.size * call.problem.classes * call.problem.dtype.itemsize
+            )
+            record[WORD_OF["is_cleared"]] = 1
         _run(call, plan.compiled_loop, plan.summing, False)
 
 

@@ -18,11 +18,15 @@ from rawmask._backends.cpu.tiles import (
 from rawmask._backends.cpu.transposition import GROUP, GROUP_ROOM, PITCH, line_of, transpose_group
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.elementary import INFINITY, ZERO, exp
+from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
+from rawmask._backends.jit.logits import logit_of, transform_of
 from rawmask._backends.jit.operands import class_weight_of, locate
-from rawmask._backends.jit.softmax import weighted_gap
+from rawmask._backends.jit.softmax import adjusted_target, target_adjustment, weighted_gap
 
 BLOCK = 2**16  # reals
+# From a class's line in the block to its transform's slopes, and to its terms times their gaps.
+SLOPES, MOMENTS, BLOCK_ROOM = range(BLOCK + 48, 4 * BLOCK, BLOCK + 48)
 STRIP = 64  # slots between requests for memory
 # An image's classes lie a power of two apart, so they push each other out of the cache before their
 # tile's turn. Each is asked for again, this many classes before it is needed.
@@ -60,6 +64,7 @@ def load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     """Fill the block, and find each slot's maximum."""
     start, count, is_compact, places, block, state, labels = tile
     spare, width = local_array(storage.element, GROUP_ROOM), call.tile_width
+    transform = transform_of(call, storage.real)
     fill(advanced(state, MAXIMUM), count, -INFINITY)
     for j in range(call.classes):
         if is_compact:
@@ -74,7 +79,10 @@ def load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
         for part in range(0, count, PART):
             fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
             for i in range(part, min(part + PART, count)):
-                logit, maximum, label = storage.widen(x[i]), state[MAXIMUM + i], labels[i]
+                logit, slope = logit_of(storage.widen(x[i]), transform, formula)
+                maximum, label = state[MAXIMUM + i], labels[i]
+                if formula.transforms:
+                    block[SLOPES + j * width + i] = slope
                 block[j * width + i] = logit + ZERO  # or LLVM splits off a slower call to memcpy
                 state[MAXIMUM + i] = logit if logit > maximum else maximum
                 if formula.is_soft:
@@ -85,10 +93,17 @@ def load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
 def _weights(
     call: Record, j: int, tile: Tile, spare: Pointer, formula: Any, storage: Any
 ) -> Pointer:
-    if formula.is_soft:
-        offset = j * call.target.step
-        return read_reals(call.target, offset, tile.start, tile.length, spare, storage)
     weights = pointer(address_of(spare), storage.real)
+    if formula.is_soft:
+        targets = read_reals(
+            call.target, j * call.target.step, tile.start, tile.length, spare, storage
+        )
+        if not formula.adjusts_target:
+            return targets
+        factor, smoothing = target_adjustment(call, j, call.classes, storage.real)
+        for i in range(tile.length):
+            weights[i] = adjusted_target(targets[i], factor, smoothing)
+        return weights
     fill(weights, tile.length, class_weight_of(call, j, storage.real))
     return weights
 
@@ -126,14 +141,31 @@ def _share(operand: Record, j: int, start: int, count: int) -> int:
 
 
 @interleaved
-def _exponentiate(logits: Pointer, maxima: Pointer, sums: Pointer) -> None:
+def _exponentiate(logits: Pointer, maxima: Pointer, sums: Pointer, formula: Any) -> None:
     for i in range(STRIP):
-        logits[i] = term = exp(logits[i] - maxima[i])
+        exponent = logits[i] - maxima[i]
+        logits[i] = term = exp(exponent)
         sums[i] += term
+        if formula.has_entropy:
+            logits[MOMENTS + i] = times(term, -exponent)
 
 
 @inline
-def scan(call: Record, tile: Tile, storage: Any) -> None:
+def _add_moments(call: Record, tile: Tile, storage: Any) -> None:
+    """Without the label's, which only the gradient needs."""
+    _, count, _, _, block, state, labels = tile
+    width, sums = call.tile_width, local_array(float64, TILE)
+    fill(sums, count, 0.0)
+    for j in range(call.classes):
+        for i in range(count):
+            sums[i] += block[MOMENTS + j * width + i]
+    for i in range(count):
+        state[WEIGHTED_GAPS + i], gap = sums[i], state[MAXIMUM + i] - state[LABEL_LOGIT + i]
+        block[MOMENTS + max(labels[i], 0) * width + i] = times(exp(-gap), gap)
+
+
+@inline
+def scan(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     """Replace each logit by `exp(logit - maximum)`, and sum those. The label's is set aside."""
     start, count, _, _, block, state, labels = tile
     width, sums = call.tile_width, local_array(storage.real, TILE)
@@ -152,9 +184,11 @@ def scan(call: Record, tile: Tile, storage: Any) -> None:
                 fetch_ahead(upcoming + i * reach, STRIP * reach)
                 fetch_ahead(gradient + i * reach, STRIP * reach if writes_rows else 0)
                 logits, maxima = advanced(block, j * width + i), advanced(state, MAXIMUM + i)
-                _exponentiate(logits, maxima, advanced(sums, i))
+                _exponentiate(logits, maxima, advanced(sums, i), formula)
         for i in range(count):
             state[OTHERS + i] += sums[i]
+    if formula.has_entropy:
+        _add_moments(call, tile, storage)
 
 
 @inline
@@ -177,6 +211,10 @@ def write_gradient(call: Record, tile: Tile, formula: Any, storage: Any) -> None
                 if formula.weighs_classes:
                     slope = multiply_add(state[B + i], weights[i], slope)
                 slope = label_slope if labels[i] == int32(j) else slope
+                if formula.has_entropy:
+                    slope = multiply_add(state[B + i], block[MOMENTS + j * width + i], slope)
+                if formula.transforms:
+                    slope *= block[SLOPES + j * width + i]
                 out[i] = storage.narrow(slope if labels[i] >= 0 else storage.real(0))
         if not (is_compact or direct):
             transfer(call.gradient, offset, start, count, address_of(out), True)

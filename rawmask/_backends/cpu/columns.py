@@ -13,6 +13,7 @@ from rawmask._backends.cpu import column_passes as passes
 from rawmask._backends.cpu.by_index import add_tile, totals_of
 from rawmask._backends.cpu.column_passes import (
     BLOCK,
+    BLOCK_ROOM,
     LABEL_LOGIT,
     LABEL_SLOPE,
     LABEL_WEIGHT,
@@ -35,7 +36,16 @@ from rawmask._backends.cpu.transposition import GROUP
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
 from rawmask._backends.jit.operands import class_weight_of, locate, real_or
-from rawmask._backends.jit.softmax import Slope, Statistics, evaluate_row, no_slope, save_slope
+from rawmask._backends.jit.softmax import (
+    Slope,
+    Statistics,
+    evaluate_row,
+    fill_stats,
+    no_slope,
+    save_slope,
+    with_gain,
+    write_stats,
+)
 from rawmask._backends.jit.summary import gradient_scale, partial_at
 
 MAX_CLASSES = BLOCK // STRIP
@@ -69,18 +79,22 @@ def _compact(call: Record, tile: Tile, weights: Pointer, gains: Pointer) -> Tile
     return Tile(start, kept, True, places, block, state, labels)
 
 
+@inline
+def _statistics(state: Pointer, i: int) -> Statistics:
+    return Statistics(
+        state[MAXIMUM + i],
+        state[LABEL_LOGIT + i],
+        state[OTHERS + i],
+        state[LABEL_WEIGHT + i],
+        state[OTHER_WEIGHT + i],
+        state[WEIGHTED_GAPS + i],
+    )
+
+
 @interleaved
 def _evaluate(call: Record, count: int, state: Pointer, formula: Any) -> None:
     for i in range(min(count, TILE)):  # which tells LLVM that the fields never overlap
-        found = Statistics(
-            state[MAXIMUM + i],
-            state[LABEL_LOGIT + i],
-            state[OTHERS + i],
-            state[LABEL_WEIGHT + i],
-            state[OTHER_WEIGHT + i],
-            state[WEIGHTED_GAPS + i],
-        )
-        state[LOSS + i], slope = evaluate_row(call, formula, found, call.classes)
+        state[LOSS + i], slope = evaluate_row(call, formula, _statistics(state, i), call.classes)
         state[A + i], state[B + i], state[LABEL_SLOPE + i] = slope.a, slope.b, slope.label
 
 
@@ -94,7 +108,7 @@ def _compute(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
             tile.state[LABEL_WEIGHT + i] = class_weight_of(call, label, storage.real)
     if formula.weighs_classes:
         passes.weigh_classes(call, tile, formula, storage)
-    passes.scan(call, tile, storage)
+    passes.scan(call, tile, formula, storage)
     _evaluate(call, tile.length, tile.state, formula)
 
 
@@ -122,6 +136,24 @@ def _weigh_results(tile: Tile, weights: Pointer, gains: Pointer, scale: float) -
 
 
 @inline
+def _finish_stats(call: Record, tile: Tile, gains: Pointer, formula: Any, real: Any) -> None:
+    """What `_weigh_results` does for a loss, with the further values and upstreams of STATS."""
+    state = tile.state
+    for i in range(tile.length):
+        row, is_kept = tile.start + i, tile.labels[i] >= 0
+        if not is_kept:
+            state[LOSS + i] = 0
+        if call.values and is_kept:
+            write_stats(call, row, _statistics(state, i), formula)
+        elif call.values:
+            fill_stats(call, row, real(0))
+        if call.gradient.address:
+            slope = Slope(state[MAXIMUM + i], state[A + i], state[B + i], state[LABEL_SLOPE + i])
+            slope = with_gain(call, row, slope, real(gains[i]), formula)
+            state[A + i], state[B + i], state[LABEL_SLOPE + i] = slope.a, slope.b, slope.label
+
+
+@inline
 def _write_values(values: Pointer, count: int, tile: Tile) -> None:
     fill(values, count, 0)
     for i in range(tile.length):
@@ -140,7 +172,7 @@ def _first_negative_target(tile: Tile) -> int:
 @inline
 def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
     real, classes, scale = storage.real, call.classes, gradient_scale(call)
-    block, state = local_array(real, BLOCK), local_array(real, STATE_SIZE)
+    block, state = local_array(real, BLOCK_ROOM), local_array(real, STATE_SIZE)
     labels, places = local_array(int32, TILE), local_array(int32, TILE)
     weights, gains = local_array(float64, TILE), local_array(float64, TILE)
     # What is the same for all positions is written once.
@@ -148,6 +180,7 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
     fill(advanced(state, LABEL_WEIGHT), TILE, 1)
     fill(weights, TILE, 1.0)
     fill(gains, TILE, real_or(call.upstream, 0, 1.0))
+    can_compact = formula.has_labels and not (formula.by_index or formula.has_entropy)
     is_packed = _is_packed(call.input, classes) and _is_packed(call.gradient, classes)
 
     for chunk in range(first, last):
@@ -164,19 +197,18 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
             if is_weighted(call):
                 weigh(call, start, count, weights, gains)
             tile = Tile(start, count, False, places, block, state, labels)
-            if (
-                formula.has_labels
-                and not formula.by_index
-                and is_packed
-                and min(kept, classes) >= GROUP
-            ):
+            if can_compact and is_packed and min(kept, classes) >= GROUP:
                 tile = _compact(call, tile, weights, gains)
 
             if kept:
                 _compute(call, tile, formula, storage)
             if call.slopes and not call.is_backward:
                 _save_slopes(call, tile)
-            total = _weigh_results(tile, weights, gains, scale)
+            total = 0.0
+            if formula.has_entropy:
+                _finish_stats(call, tile, gains, formula, real)
+            else:
+                total = _weigh_results(tile, weights, gains, scale)
             partial.total += total
             if formula.by_index:
                 add_tile(call, totals_of(call, chunk), start, count, advanced(state, LOSS), total)

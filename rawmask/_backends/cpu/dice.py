@@ -134,7 +134,7 @@ def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
                 read_float64(call.sample_weight, start, count, weights)
             tile = Tile(start, count, False, labels, block, state, labels)
             passes.load(call, tile, formula, storage)
-            passes.scan(call, tile, storage)
+            passes.scan(call, tile, formula, storage)
             _normalise(count, state)
             if call.is_backward:
                 of = advanced(pointer(call.table, storage.real), sample * OVERLAPS * call.classes)

@@ -9,7 +9,7 @@ from rawmask._backends.cpu.storage import STORAGES
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import SHORT_ROW, Problem
-from rawmask._problem.catalogue import CATALOGUE, Formula, variant
+from rawmask._problem.catalogue import CATALOGUE, variant
 from rawmask._problem.record import PARTIAL_WORDS, schedule
 
 CHUNK_ELEMENTS = 2**16  # at least this many share a partial sum
@@ -32,12 +32,6 @@ class Chunks(NamedTuple):
         return cls(size, divide_up(positions, size), positions * elements_each)
 
 
-def _needs_rows(formula: Formula) -> bool:
-    """The columns loop has only the plain softmax losses."""
-    traits = "transform", "masks_classes", "adjusts_target", "has_entropy", "picks_label"
-    return any(getattr(formula, name) for name in traits)
-
-
 class CpuPlan:
     def __init__(self, problem: Problem, size: int, sequences: int, samples: int) -> None:
         self.problem, classes = problem, problem.classes
@@ -50,8 +44,10 @@ class CpuPlan:
             self.loop, tile_width = pointwise.pointwise, TILE
         elif problem.formula.kind == "pairs":
             self.loop, tile_width = pairs.pairs, 1
-        elif _needs_rows(problem.formula) or classes > (
-            SHORT_ROW if along_classes else columns.MAX_CLASSES
+        elif (
+            problem.formula.masks_classes
+            or problem.formula.picks_label
+            or classes > (SHORT_ROW if along_classes else columns.MAX_CLASSES)
         ):
             self.loop, tile_width = rows.rows, 1
         else:  # a short row alone does not fill the vectors

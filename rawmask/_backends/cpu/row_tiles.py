@@ -10,7 +10,7 @@ from rawmask._backends.jit import Pointer, Record, inline
 from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
 from rawmask._backends.jit.operands import locate
-from rawmask._backends.jit.softmax import adjusted_target
+from rawmask._backends.jit.softmax import adjusted_target, target_adjustment
 from rawmask._problem.record import SIGNED
 
 
@@ -112,6 +112,7 @@ def weights_at(
         if formula.masks_classes and not flags[i]:  # a negative soft target is bad data
             weight = real(-1 if formula.is_soft and weight > 0 else 0)
         elif formula.adjusts_target:
-            weight = adjusted_target(call, weight, start + i, classes)
+            factor, offset = target_adjustment(call, start + i, classes, real)
+            weight = adjusted_target(weight, factor, offset)
         out[i] = weight
     return out

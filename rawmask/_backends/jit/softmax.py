@@ -115,14 +115,19 @@ def with_gain(call: Record, row: int, slope: Slope, gain: Real, formula: Any) ->
 
 
 @inline
-def adjusted_target(call: Record, target: Real, j: int, classes: int) -> Real:
-    """PyTorch's label smoothing and class weights, for a soft target. A negative one stays so."""
-    real, weight = type(target), call.weight
-    smoothing = parameters_of(call, real)[0]
-    adjusted = target * (ONE - smoothing) + smoothing / real(classes)
-    if weight.address:
-        adjusted *= load_real(weight, weight.address + j * weight.step, real)
-    return target if target < ZERO else adjusted
+def target_adjustment(call: Record, j: int, classes: int, real: Any) -> tuple[Real, Real]:
+    """PyTorch's class weight and label smoothing make a soft target `factor * target + offset`."""
+    weights, smoothing = call.weight, parameters_of(call, real)[0]
+    weight = (
+        load_real(weights, weights.address + j * weights.step, real) if weights.address else real(1)
+    )
+    return weight * (ONE - smoothing), weight * smoothing / real(classes)
+
+
+@inline
+def adjusted_target(target: Real, factor: Real, offset: Real) -> Real:
+    """A negative one stays so, for it is bad data."""
+    return target if target < ZERO else factor * target + offset
 
 
 @inline

@@ -11,7 +11,7 @@ from rawmask._backends.jit import Pointer, Real, Record, inline
 from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
 from rawmask._backends.jit.operands import allows, load_real, locate
-from rawmask._backends.jit.softmax import Slope, adjusted_target
+from rawmask._backends.jit.softmax import Slope, adjusted_target, target_adjustment
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, row_caches, store_words
 from rawmask._backends.numba_cuda.partition import Partition, partition, single
 from rawmask._backends.numba_cuda.softmax import (
@@ -107,7 +107,8 @@ def _class_at(
         is_bad = formula.is_soft and weight > real(0)  # as a negative soft target is
         return real(-INFINITY), real(-1 if is_bad else 0), False
     if formula.adjusts_target:
-        weight = adjusted_target(call, weight, j, view.classes)
+        factor, offset = target_adjustment(call, j, view.classes, real)
+        weight = adjusted_target(weight, factor, offset)
     return stored, weight, True
 
 
