@@ -46,6 +46,8 @@ def bind(formula: Formula) -> Static:
         else pointwise,
         is_builtin=is_builtin,
         transforms=bool(formula.transform),
+        folds_slopes=bool(formula.transform)
+        and not (formula.weighs_classes or formula.has_entropy),
         teacher=_TRANSFORMS[formula.teacher_transform],
         is_cosine=formula.pairing == COSINE,
         is_mixture=formula.pairing == JENSEN_SHANNON,
