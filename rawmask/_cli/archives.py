@@ -23,8 +23,11 @@ def open_archive(file: IO[bytes], files: ExitStack) -> zipfile.ZipFile:
 
 
 @functools.cache
-def check_archive(path: str) -> None:
-    """PyTorch maps its archives without looking at their checksums, which it may leave 0."""
+def check_archive(path: str, version: object) -> None:
+    """PyTorch maps its archives without looking at their checksums, which it may leave 0.
+
+    A shard is opened several times, but checked once for each `version` of its file.
+    """
     with zipfile.ZipFile(path) as archive:
         for entry in (x for x in archive.infolist() if x.CRC):
             with archive.open(entry) as member:

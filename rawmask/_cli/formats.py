@@ -79,7 +79,8 @@ def _contents(file: IO[bytes], path: str, files: ExitStack) -> Contents:
     if start.startswith(b"PK"):
         archive = open_archive(file, files)
         if any(name.endswith("/data.pkl") for name in archive.namelist()):
-            check_archive(path)
+            status = os.fstat(file.fileno())
+            check_archive(path, (status.st_dev, status.st_ino, status.st_ctime_ns))
             return _pytorch(path, None)
 
         def open_member(member: zipfile.ZipInfo, label: str) -> StoredArray:

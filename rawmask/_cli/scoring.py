@@ -61,9 +61,8 @@ class Scorer:
         weights: dict[int, float] = defaultdict(float)  # by the start on the first axis
         if splits or (self.wants_gradient and averages and self.denominator is None):
             for part in job.parts(only=self._counted()):
-                weights[part.place[0].start if part.block else 0] += self._weight(
-                    part, options["reduction"]
-                )
+                start = part.place[0].start if part.block else 0
+                weights[start] += self._weight(part, options["reduction"])
         planned = sum(x != 0 for x in weights.values()) if splits else math.fsum(weights.values())
         scale = self.grad_scale * (_reciprocal(self._divisor(planned)) if averages else 1)
 
@@ -77,10 +76,8 @@ class Scorer:
             else:
                 loss = job.call(part, grad=True, grad_scale=scale * share, **options)
                 job.write_gradient(part, loss.grad)
-            total, weight = (
-                total + share * float(to_host(loss.total)),
-                weight + float(to_host(loss.weight)),
-            )
+            total += share * float(to_host(loss.total))
+            weight += float(to_host(loss.weight))
             self._finish(part, loss)
 
         weight = float(planned if splits else weight)
@@ -112,12 +109,8 @@ class Scorer:
         tape, job = rm.Tape(), self.job
         input = tape.watch(part.placed["input"])
         loss = job.call(part, input=input, **options)
-        job.write_gradient(
-            part,
-            tape.gradient(
-                output_of(loss), input, **on_backend({"upstream": upstream}, job.backend)
-            ),
-        )
+        placed = on_backend({"upstream": upstream}, job.backend)
+        job.write_gradient(part, tape.gradient(output_of(loss), input, **placed))
         return loss
 
     def _indices(self, name: str, axis: int) -> tuple[int, int]:
@@ -149,27 +142,19 @@ class Scorer:
 
     def _dice(self) -> Score:
         """The blocks' overlaps are added up first. Their gradient then takes a second pass."""
-        job, shards, task = (
-            self.job,
-            self.job.shards,
-            task_for(self.job.formula, self.job.parameters),
-        )
+        job, shards = self.job, self.job.shards
+        task = task_for(job.formula, job.parameters)
         if shards.axis is None:  # with a sigmoid the classes are positions, which a block may cut
             axis, classes = self._indices("axis", task.by_axis or 0)
         else:
             axis, classes = None, shards.inputs[0].shape[shards.axis]
-        is_pooled = self.reduction == "mean"
-        table = np.zeros(
-            (1 if is_pooled else sum(sum(x[:1]) for x in shards.positions), OVERLAPS, classes)
-        )
+        is_pooled = self.reduction == "mean" or not shards.positions[0]  # which the loss refuses
+        samples = 1 if is_pooled else sum(positions[0] for positions in shards.positions)
+        table, whole = np.zeros((samples, OVERLAPS, classes)), slice(None)
 
         def own(part: Part) -> Block:
-            everything = slice(None)
-            return (
-                everything if is_pooled else part.place[0],
-                everything,
-                everything if axis is None else part.place[axis],
-            )
+            its_classes = whole if axis is None else part.place[axis]
+            return whole if is_pooled else part.place[0], whole, its_classes
 
         for part in job.parts():
             loss = job.call(part, reduction=self.reduction)
@@ -184,9 +169,8 @@ class Scorer:
             self._through_tape(
                 part, lambda x: x._overlaps, upstream[own(part)], reduction=self.reduction
             )
-        return {
-            name: float(getattr(loss, name)) for name in ("value", "total", "weight")
-        } | self.sums
+        result = {name: float(getattr(loss, name)) for name in ("value", "total", "weight")}
+        return result | self.sums
 
     def _token_stats(self) -> Score:
         """The value is the mean log-probability."""

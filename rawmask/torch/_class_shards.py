@@ -55,11 +55,6 @@ class ClassShards:
 
     def loss(self, name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
         formula = FORMULAS[name]
-        if not (formula.has_entropy or formula.smoothed):
-            raise ValueError(
-                f"{name}: the classes are sharded, which only cross_entropy with labels, "
-                "token_stats and their linear forms can take. To gather them, pass full_tensor()."
-            )
         task = task_for(formula, arguments)
         given = {
             key: constant(name, key, x, input)

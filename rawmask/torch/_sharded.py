@@ -4,7 +4,8 @@ Rows may be sharded over one dimension of the mesh, and classes over another. Cl
 gathered. Any other sharding is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from rawmask.torch._class_shards import ClassShards, scale_gradient
 from rawmask.torch._passes import FORMULAS
 
 Run = Callable[[str, Tensor, dict[str, Any]], Tensor]
+Placements = dict[int | None, Any]  # by dimension of the mesh; the others replicate
 
 _HEAD = ("linear_weight", "linear_bias")
 _WHOLE = ("class_weight", "denominator", "teacher_weight", "teacher_bias")
 
 
-def _sharding(x: Any, axis: int | None, other_than: int | None = None) -> int | None:
+def _dimension(x: Any, axis: int | None, other_than: int | None = None) -> int | None:
     """The dimension of the mesh over which this axis is sharded."""
     if not isinstance(x, DTensor) or axis is None or not -x.dim() <= axis < x.dim():
         return None
@@ -38,86 +40,105 @@ def _sharding(x: Any, axis: int | None, other_than: int | None = None) -> int | 
     return found[0] if found else None
 
 
+@dataclass
+class _Sharding:
+    mesh: Any
+    of_rows: int | None  # a dimension of the mesh
+    of_classes: int | None
+
+    def placements(self, chosen: Placements) -> list[Any]:
+        return [chosen.get(i, Replicate()) for i in range(self.mesh.ndim)]
+
+    def local(self, x: Tensor, wanted: Placements, summed: Iterable[int | None]) -> Tensor:
+        """This rank's part. A plain tensor is the whole. Its gradient is `summed` over these."""
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self.mesh, self.placements({}))
+        gradient = self.placements(dict.fromkeys(summed, Partial()) | wanted)
+        return x.redistribute(self.mesh, self.placements(wanted)).to_local(grad_placements=gradient)
+
+    def total(self, share: Tensor) -> Tensor:
+        parts = DTensor.from_local(share, self.mesh, self.placements({self.of_rows: Partial()}))
+        return parts.redistribute(self.mesh, self.placements({}))
+
+    def joined(self, values: Tensor, axis: int, rows: int) -> Tensor:
+        shape = list(values.shape)
+        if self.of_rows is not None:
+            shape[axis] = rows
+        whole, placements = (
+            torch.empty(shape, device="meta"),
+            self.placements({self.of_rows: Shard(axis)}),
+        )
+        return DTensor.from_local(
+            values.contiguous(), self.mesh, placements, shape=whole.shape, stride=whole.stride()
+        )
+
+
 def run_on_dtensors(run: Run, name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
     formula, head = FORMULAS[name], arguments.get("linear_weight")
-    mesh = (input if isinstance(input, DTensor) else head).device_mesh  # type: ignore[union-attr]
-    axis = (
-        None
-        if formula.kind == "pointwise" and not formula.has_overlaps
-        else arguments.get("axis", -1)
+    is_elementwise = formula.kind == "pointwise" and not formula.has_overlaps
+    axis = None if is_elementwise else arguments.get("axis", -1)
+    # What has the classes, and on which axis.
+    holder: Any
+    holder, its_axis = (input, axis) if head is None else (head, 0)
+    of_classes = _dimension(holder, its_axis)
+    teachers = (
+        (arguments.get("target"), axis) if head is None else (arguments.get("teacher_weight"), 0)
     )
-    by_class = _sharding(input, axis) if head is None else _sharding(head, 0)
-    has_rows = input.dim() > 1 if axis is None else axis % input.dim() > 0
-    by_row = (
-        _sharding(input, 0, by_class)
-        if has_rows and arguments.get("by_axis") not in (0, 1 - input.dim() - (axis is None))
-        else None
+    is_sharded = of_classes is not None or (
+        not formula.has_labels and _dimension(*teachers) is not None
     )
-    is_own_batch = not isinstance(input, DTensor)
+    if is_sharded and not (formula.has_entropy or formula.smoothed):
+        raise ValueError(
+            f"{name}: the classes are sharded, which only cross_entropy with labels, token_stats "
+            "and their linear forms can take. To gather them, pass full_tensor()."
+        )
+    position_axes = input.dim() - (axis is not None)
+    has_rows = (
+        position_axes
+        and axis not in (0, -input.dim())
+        and arguments.get("by_axis") not in (0, -position_axes)
+    )
+    mesh = (input if isinstance(input, DTensor) else holder).device_mesh
+    sharding = _Sharding(mesh, _dimension(input, 0, of_classes) if has_rows else None, of_classes)
 
-    def placements(chosen: dict[int | None, Any], otherwise: Any = None) -> list[Any]:
-        return [chosen.get(i, otherwise or Replicate()) for i in range(mesh.ndim)]
-
-    def local(x: Tensor, wanted: dict[int | None, Any], summed: list[int | None]) -> Tensor:
-        """A plain tensor is the whole, on every rank. Its gradient is `summed` over these ranks."""
-        x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, placements({}))
-        gradient = placements(dict.fromkeys(summed, Partial()) | wanted)
-        return x.redistribute(mesh, placements(wanted)).to_local(grad_placements=gradient)
-
-    classes = (input.shape[axis] if head is None else len(head)) if by_class is not None else 0
-    rows: dict[int | None, Any] = {by_row: Shard(0)}
+    is_own_batch, rows = not isinstance(input, DTensor), len(input) if input.dim() else 0
+    if of_classes is not None:
+        run = ClassShards(
+            run, mesh.get_group(of_classes), holder.shape[its_axis], is_own_batch
+        ).loss
     for key, x in arguments.items():
-        if not isinstance(x, Tensor):
-            continue
-        if key in _HEAD:
-            summed = [*range(mesh.ndim)] if is_own_batch else [by_row]
-            x = local(x, {by_class: Shard(0)}, list(summed))
-            arguments[key] = scale_gradient(x, 1 / mesh.size()) if is_own_batch else x
-        elif key.startswith("teacher") and _sharding(x, 0) is not None and key in _WHOLE:
-            raise ValueError(f"{name}: {key} is sharded over the classes, which it cannot take.")
-        elif (
-            is_own_batch
-            or key in _WHOLE
-            or (axis is not None and key in ("weight", "class_mask") and x.dim() == 1)
-        ):
-            arguments[key] = x.full_tensor() if isinstance(x, DTensor) else x
-        elif by_class is None or formula.has_labels:  # the others are refused below
-            arguments[key] = local(x, rows if x.dim() and len(x) == len(input) else {}, [by_row])
-    shape = input.shape
-    if not is_own_batch:
-        own = {by_class: Shard(axis % input.dim())} if head is None and axis is not None else {}
-        input = local(input, rows | own, [by_class])
-        if arguments.get("group") is not None:
-            raise ValueError(f"{name}: a DTensor's mesh has the ranks already. Leave group out.")
-
-    reduction, has_denominator = arguments["reduction"], arguments.get("denominator") is not None
-    shares = by_row is not None and reduction != "none" and not has_denominator
-    if shares:
-        arguments["group"] = mesh.get_group(by_row)
-    if by_class is None:
-        value = run(name, input, arguments)
-    else:
-        value = ClassShards(run, mesh.get_group(by_class), classes, is_own_batch).loss(
-            name, input, arguments
-        )
+        if isinstance(x, Tensor):
+            is_by_class = axis is not None and key in ("weight", "class_mask") and x.dim() == 1
+            arguments[key] = _local_argument(
+                sharding, key, x, is_by_class, None if is_own_batch else rows
+            )
     if is_own_batch:
-        return value
-    if reduction != "none":
-        value = value / mesh.size(by_row) if shares else value
-        return DTensor.from_local(value, mesh, placements({by_row: Partial()})).redistribute(
-            mesh, placements({})
-        )
-    first = int(formula.has_entropy)
-    whole = torch.empty(
-        value.shape
-        if by_row is None
-        else (*value.shape[:first], shape[0], *value.shape[first + 1 :]),
-        device="meta",
+        return run(name, input, arguments)
+
+    if arguments.get("group") is not None:
+        raise ValueError(f"{name}: a DTensor's mesh has the ranks already. Leave group out.")
+    classes: Placements = (
+        {of_classes: Shard(axis % input.dim())} if axis is not None and head is None else {}
     )
-    return DTensor.from_local(
-        value.contiguous(),
-        mesh,
-        placements({by_row: Shard(first)}),
-        shape=whole.shape,
-        stride=whole.stride(),
-    )
+    input = sharding.local(input, {sharding.of_rows: Shard(0)} | classes, [of_classes])
+    if arguments["reduction"] == "none":
+        return sharding.joined(run(name, input, arguments), int(formula.has_entropy), rows)
+    if sharding.of_rows is None or arguments.get("denominator") is not None:
+        return sharding.total(run(name, input, arguments))
+    group = mesh.get_group(sharding.of_rows)
+    return sharding.total(run(name, input, arguments | {"group": group}) / group.size())
+
+
+def _local_argument(
+    sharding: _Sharding, key: str, x: Tensor, is_by_class: bool, rows: int | None
+) -> Tensor:
+    """`rows` is None if each rank has a batch of its own."""
+    mesh, of_rows = sharding.mesh, sharding.of_rows
+    if key in _HEAD and rows is None:  # as in data-parallel training, its gradient is the average
+        part = sharding.local(x, {sharding.of_classes: Shard(0)}, range(mesh.ndim))
+        return scale_gradient(part, 1 / mesh.size())
+    if key in _HEAD:
+        return sharding.local(x, {sharding.of_classes: Shard(0)}, [of_rows])
+    if rows is None or is_by_class or key in _WHOLE:
+        return x.full_tensor() if isinstance(x, DTensor) else x
+    return sharding.local(x, {of_rows: Shard(0)} if x.shape[:1] == (rows,) else {}, [of_rows])

@@ -228,6 +228,7 @@ def test_several_eos_tokens(place):
     assert place.numpy(rm.eos_mask(tokens, ())).all()
 
 
+@pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
 def test_a_capped_row_of_151_936_classes_is_read_once(rng):
     with backends.opened("cupy@emulator") as gpu:
         x, y = map(gpu.array, CROSS_ENTROPY.sample(rng, (2,), BFLOAT16, 151_936)[0])

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -68,3 +69,11 @@ def test_it_runs_outside_the_checkout(tmp_path, how):
     )
     code = "from rawmask._backends.gpu import cpp; print(cpp.build(cpp.Kernel('count'), 90).code)"
     assert "close_sequence" in call(python, "-c", code, cwd=tmp_path)
+
+
+def test_no_extra_pins_what_pytorchs_cuda_build_does():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    required = [x for extra in project["optional-dependencies"].values() for x in extra]
+    assert not [
+        x for x in required if x.startswith(("cuda-", "nvidia-")) and "=" in x.split(";")[0]
+    ]

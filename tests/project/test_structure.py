@@ -10,6 +10,7 @@ import pytest
 import rawmask as rm
 from rawmask._backends.jit import formulas
 from rawmask._problem.catalogue import CATALOGUE
+from tests.backends import EMULATED
 from tests.backends.test_processes import python
 
 ROOT = Path(__file__).parents[2]
@@ -56,6 +57,7 @@ def test_two_modules_hold_all_use_of_numbas_internals():
     }
 
 
+@pytest.mark.skipif(not EMULATED, reason="NVIDIA's compilers are missing")
 def test_the_cupy_backend_and_the_command_load_no_numba():
     code = """
 import sys, numpy as np, rawmask as rm, rawmask._cli

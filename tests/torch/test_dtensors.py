@@ -77,6 +77,18 @@ def check_rank(rank, store):
                 msg=lambda text, case=placements: f"{case} {text}",
             )
 
+    # Other losses, with their rows sharded.
+    x, y, kept = torch.randn(5, 3), torch.randn(5, 3), unit(5, 1) > 0.3
+    for objective in (
+        lambda x, y: ours.mse_loss(x, y, mask=kept, by_axis=1),
+        lambda x, y: ours.cosine_loss(x, y, reduction="sum"),
+        lambda x, y: (
+            ours.sigmoid_dice_loss(x, y.detach() > 0) + ours.l1_loss(x, y, reduction="none").sum()
+        ),
+    ):
+        actual = results(objective, [spread(x, Shard(0)), spread(y, Replicate())])
+        torch.testing.assert_close(actual, results(objective, [x, y]))
+
     # Under FSDP each rank has a batch of its own, and the head's gradient is their average.
     batches = [
         (hidden[:2], labels(2, 3, classes=CLASSES)),

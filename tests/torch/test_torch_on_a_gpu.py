@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests import backends
 from tests.emulator import emulated_gpu, memory
 
 torch = pytest.importorskip("torch")
@@ -14,12 +13,12 @@ ours = pytest.importorskip("rawmask.torch")
 bridge = pytest.importorskip("rawmask.torch._bridge")
 passes = pytest.importorskip("rawmask.torch._passes")
 F = torch.nn.functional
-pytestmark = pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
 
 
 @pytest.fixture(params=[False, True], ids=["legacy stream", "per-thread stream"])
 def gpu(request, monkeypatch):
     """PyTorch computes at once, and is on the default stream. So that is run before it looks."""
+    pytest.importorskip("numba_cuda")
     with emulated_gpu(per_thread_default_stream=request.param) as gpu:
         default, owners = gpu.driver.queues[0, 1], []
 

@@ -10,6 +10,7 @@ from numba import float64, int32
 
 from rawmask._backends.cpu.by_index import totals_of
 from rawmask._backends.cpu.intrinsics import add_in_any_order, larger
+from rawmask._backends.cpu.row_passes import row_maximum
 from rawmask._backends.cpu.row_tiles import allowed_classes, exclude, logits_at, reals_at
 from rawmask._backends.cpu.rows import clear_gradient, next_kept
 from rawmask._backends.cpu.tiles import PART, SPARE, TILE, copy_strided, fetch_ahead
@@ -42,6 +43,24 @@ def _load(call: Record, row: int, start: int, tile: Pointer, formula: Any, stora
 
 
 @inline
+def _maxima(call: Record, row: int, formula: Any, storage: Any) -> tuple[Real, Real]:
+    """Every transform keeps the order, so only the largest stored numbers need one."""
+    real, spare = storage.real, local_array(float64, SPARE)
+    top_x, top_y = row_maximum(call, row, formula, storage), real(-INFINITY)
+    for start in range(0, call.classes, TILE):
+        count = min(TILE, call.classes - start)
+        y = reals_at(call.target, row, start, count, spare, storage)
+        if formula.masks_classes:
+            allowed = local_array(real, TILE)
+            exclude(call, row, start, count, y, allowed, real(-INFINITY))
+            y = allowed
+        for i in range(count):
+            top_y = larger(top_y, y[i])
+    top_x, _ = logit_of(top_x, transform_of(call, real), formula)
+    return top_x, logit_of(top_y, teachers_transform(call, real), formula.teacher)[0]
+
+
+@inline
 def _fetch(operand: Record, row: int, start: int, count: int) -> None:
     if operand.step == operand.itemsize:
         fetch_ahead(locate(operand, row) + start * operand.step, count * operand.step)
@@ -71,10 +90,9 @@ def _evaluate(
     call: Record, row: int, upcoming: int, tile: Pointer, formula: Any, storage: Any
 ) -> tuple[Real, PairSlope]:
     real = storage.real
-    top_x = top_y = real(-INFINITY)
-    for start in range(0, 0 if formula.is_cosine else call.classes, TILE):
-        for i in range(_load(call, row, start, tile, formula, storage)):
-            top_x, top_y = larger(top_x, tile[X + i]), larger(top_y, tile[Y + i])
+    top_x = top_y = real(0)
+    if not formula.is_cosine:
+        top_x, top_y = _maxima(call, row, formula, storage)
 
     sum_x = sum_y = cross = 0.0
     for start in range(0, call.classes, TILE):
