@@ -9,7 +9,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_cons
   Sums sums = {};
 
   // The groups of a warp shuffle together, so one without work goes along with an empty range.
-  for (i64 first = i64(blockIdx.x) * groups; first < items; first += i64(gridDim.x) * groups) {
+  for (u32 turn = blockIdx.x; i64(turn) * groups < items; turn += gridDim.x) {
+    const i64 first = i64(turn) * groups;
     const bool has_row = first + group_index < items;
     const auto [row, begin, end] = Piece(call, has_row ? first + group_index : 0);
     const int label = has_row ? label_of(call, row) : MASKED;
