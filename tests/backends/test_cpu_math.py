@@ -5,18 +5,21 @@ import numpy as np
 import pytest
 
 from rawmask._backends.cpu import storage
-from rawmask._backends.jit import conversions, elementary
+from rawmask._backends.jit import conversions, cpu_internals, elementary
+from rawmask._backends.jit.intrinsics import pointer
 from tests.table import BFLOAT16
 
 
 def apply(function, values, dtype=None):
-    @numba.njit
-    def loop(values, out):
-        for i in range(values.size):
-            out[i] = function(values[i])
-
     out = np.empty(values.size, dtype or values.dtype)
-    loop(values, out)
+    given, result = numba.from_dtype(values.dtype), numba.from_dtype(out.dtype)
+
+    def loop(source, destination, count):
+        for i in range(count):
+            pointer(destination, result)[i] = function(pointer(source, given)[i])
+
+    kernel = cpu_internals.build(loop, (numba.int64,) * 3, False, None)
+    kernel(values.ctypes.data, out.ctypes.data, values.size)
     return out
 
 

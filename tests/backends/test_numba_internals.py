@@ -1,11 +1,13 @@
 """What rawmask relies on inside Numba, which a new release could change without any error."""
 
+import ast
 import os
 import pty
 import re
 import subprocess
 import sys
 
+import numba
 import pytest
 
 from rawmask._backends.cpu import compiler, pointwise
@@ -16,7 +18,7 @@ from tests.backends.test_processes import ROOT
 
 SUBCLASSES = [
     x for x in vars(cpu_internals).values()
-    if isinstance(x, type) and x.__module__ == cpu_internals.__name__
+    if isinstance(x, type) and x.__module__ == cpu_internals.__name__ and x.__base__ is not object
 ]  # fmt: skip
 
 
@@ -25,6 +27,40 @@ def test_the_overridden_methods_exist(subclass):
     base = next(x for x in subclass.__mro__ if x.__module__.startswith("numba"))
     methods = [name for name, x in vars(subclass).items() if type(x).__name__ == "function"]
     assert not [name for name in methods if not hasattr(base, name)]
+
+
+@pytest.mark.parametrize("bounds", [(0, 0, 1), (5, 2, 1), (-3, 4, 1), (2, 11, 3), (2, 12, 3)])
+def test_a_range_counts_as_in_python(bounds):
+    def digits(start, stop, step):
+        number = 0
+        for i in range(start, stop, step):
+            number = 100 * number + i + 50
+        return number
+
+    assert cpu_internals.build(digits, (numba.int64,) * 3, False, None)(*bounds) == digits(*bounds)
+
+
+def test_no_function_returns_its_own_local_array():
+    """LLVM would give that room to another array, and only some inputs would show it."""
+
+    def is_local_array(node):
+        return isinstance(node, ast.Call) and getattr(node.func, "id", "") == "local_array"
+
+    def items(node):
+        return getattr(node, "elts", [node])
+
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "rawmask/_backends").rglob("*.py")]
+    for function in (x for tree in trees for x in tree.body if isinstance(x, ast.FunctionDef)):
+        nodes = list(ast.walk(function))
+        rooms = {
+            ast.unparse(name)
+            for line in nodes
+            if isinstance(line, ast.Assign)
+            for name, value in zip(items(line.targets[0]), items(line.value), strict=False)
+            if is_local_array(value)
+        }
+        results = [x for line in nodes if isinstance(line, ast.Return) for x in items(line.value)]
+        assert not [x for x in results if x and (is_local_array(x) or ast.unparse(x) in rooms)]
 
 
 def test_the_pointwise_loop_is_vectorised(monkeypatch):

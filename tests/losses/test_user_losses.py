@@ -69,6 +69,23 @@ def test_closures_of_one_name_stay_apart():
     assert [float(scaled(factor)([1.0], [0.0])) for factor in (2, 3)] == [2, 3]
 
 
+def test_the_cpu_compiles_before_and_after_a_gpu(emulated):
+    x = np.float32([3])
+    for place in (np.asarray, emulated.array, np.asarray):
+        assert float(rm.pointwise_loss(lambda x, y: (x * y, y))(place(x), place(x))) == 9
+
+
+def test_it_may_use_what_the_kernels_own_code_may_not():
+    @rm.pointwise_loss
+    def countdown(x, y):
+        total = 0.0
+        for power in range(3, 0, -1):
+            total += x**power
+        return total, y
+
+    assert float(countdown([2.0], [1.0])) == 14
+
+
 def opens_a_file(x, y):
     return open("weights").read(), y
 
@@ -83,9 +100,12 @@ def imports(x, y):
     return statistics.mean([x, y]), y
 
 
-@pytest.mark.parametrize("function", [opens_a_file, returns_one_number, imports])
-def test_one_that_cannot_be_compiled_gets_a_short_error(place, function):
-    with pytest.raises(TypeError, match=f"cannot compile {function.__name__}") as raised:
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(opens_a_file, "open"), (returns_one_number, "getitem"), (imports, "IMPORT_NAME")],
+)
+def test_one_that_cannot_be_compiled_gets_a_short_error(place, function, cause):
+    with pytest.raises(TypeError, match=f"cannot compile {function.__name__}: .*{cause}") as raised:
         rm.pointwise_loss(function)(place.array(np.ones(2, np.float32)), [1, 1])
     assert len(str(raised.value)) < 400 and "\n" not in str(raised.value)
 

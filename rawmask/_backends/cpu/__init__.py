@@ -85,7 +85,7 @@ def _run(call: Call, loop: Compiled, chunks: Chunks, fills_table: bool) -> None:
 
 def _count(call: Call, plan: CpuPlan) -> int:
     """Returns 1 + the first bad position, or 0."""
-    _run(call, plan.compiled_count, plan.counting, plan.counter is not None)
+    _run(call, plan.compiled_count, plan.counting, call.problem.formula.by_index)
     return compiled(count.add_chunks)(call.record.buffer_info()[0], 0, plan.counting.number)
 
 

@@ -1,10 +1,32 @@
 """The passes over one tile of the columns loop: loading it, its statistics, and its gradient."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from numba import float64, int32
 
-from rawmask._backends.cpu.intrinsics import fill, multiply_add
+from rawmask._backends.cpu.column_tiles import (
+    CLASSES_PER_SUM,
+    LABEL_LOGIT,
+    LABEL_SLOPE,
+    LABEL_WEIGHT,
+    LOWEST_WEIGHT,
+    MAXIMUM,
+    MOMENTS,
+    MORE_SUMS,
+    OTHER_WEIGHT,
+    OTHERS,
+    RESCALE,
+    SLOPES,
+    STRIP,
+    SUMS,
+    WEIGHTED_GAPS,
+    A,
+    B,
+    Tile,
+    term_at,
+)
+from rawmask._backends.cpu.images import scan_directly
+from rawmask._backends.cpu.intrinsics import choose, fence, fill, multiply_add, stream
 from rawmask._backends.cpu.tiles import (
     PART,
     SPARE,
@@ -15,8 +37,8 @@ from rawmask._backends.cpu.tiles import (
     read_reals,
     transfer,
 )
-from rawmask._backends.cpu.transposition import GROUP, GROUP_ROOM, PITCH, line_of, transpose_group
-from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.cpu.transposition import GROUP, GROUP_ROOM, line_of, transpose_group
+from rawmask._backends.jit import Pointer, Real, Record, inline, interleaved
 from rawmask._backends.jit.elementary import INFINITY, ZERO, exp
 from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
@@ -24,35 +46,13 @@ from rawmask._backends.jit.logits import logit_of, transform_of
 from rawmask._backends.jit.operands import class_weight_of, locate
 from rawmask._backends.jit.softmax import adjusted_target, target_adjustment, weighted_gap
 
-BLOCK = 2**16  # reals
-# From a class's line in the block to its transform's slopes, and to its terms times their gaps.
-SLOPES, MOMENTS, BLOCK_ROOM = range(BLOCK + 48, 4 * BLOCK, BLOCK + 48)
-STRIP = 64  # slots between requests for memory
 # An image's classes lie a power of two apart, so they push each other out of the cache before their
 # tile's turn. Each is asked for again, this many classes before it is needed.
 AHEAD = 3
-# Sums are taken in two levels, so that no chain of additions is long enough to drift.
-CLASSES_PER_SUM = 64
-
-# The per-slot arrays of a tile lie in one buffer. Knowing how far apart, LLVM needs no run-time
-# checks for aliasing between them.
-_FIELDS = range(0, 12 * PITCH, PITCH)
-MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOWEST_WEIGHT = _FIELDS[:7]
-LOSS, A, B, LABEL_SLOPE, STATE_SIZE = _FIELDS[7:]
-
-
-class Tile(NamedTuple):
-    start: int  # its first position
-    length: int  # its slots: one for each position, or in a compact tile for each kept one
-    is_compact: bool
-    places: Pointer  # in a compact tile, each slot's position, less `start`
-    block: Pointer  # classes x call.tile_width reals
-    state: Pointer
-    labels: Pointer  # negative where masked; for soft targets, the largest logit's class
 
 
 @inline
-def later_class(operand: Record, j: int, start: int, classes: int) -> int:
+def _later_class(operand: Record, j: int, start: int, classes: int) -> int:
     """In an image, the address of the run AHEAD classes on. Otherwise 0."""
     if operand.step == operand.itemsize or j + AHEAD >= classes:
         return 0
@@ -60,14 +60,14 @@ def later_class(operand: Record, j: int, start: int, classes: int) -> int:
 
 
 @inline
-def load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
+def _load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     """Fill the block, and find each slot's maximum."""
     start, count, is_compact, places, block, state, labels = tile
     spare, width = local_array(storage.element, GROUP_ROOM), call.tile_width
     transform = transform_of(call, storage.real)
     fill(advanced(state, MAXIMUM), count, -INFINITY)
     for j in range(call.classes):
-        if is_compact:
+        if formula.compacts and is_compact:
             if j % GROUP == 0:
                 first = min(j, call.classes - GROUP)
                 transpose_group(call.input, start, places, count, first, spare, False)
@@ -75,7 +75,7 @@ def load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
         else:
             source = gather(call.input, j * call.input.step, start, count, spare)
             x = pointer(source, storage.element)
-        ahead = later_class(call.input, j, start, call.classes)
+        ahead = _later_class(call.input, j, start, call.classes)
         for part in range(0, count, PART):
             fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
             for i in range(part, min(part + PART, count)):
@@ -109,28 +109,28 @@ def _weights(
 
 
 @inline
-def weigh_classes(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
+def _weigh_classes(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     """The statistics that need each class's weight, or soft target."""
     _, count, _, _, block, state, labels = tile
     zero, width = storage.real(0), call.tile_width
-    sums, spare = local_array(storage.real, STATE_SIZE), local_array(float64, SPARE)
+    spare = local_array(float64, SPARE)
     for i in range(count):
         state[OTHER_WEIGHT + i] = state[WEIGHTED_GAPS + i] = state[LOWEST_WEIGHT + i] = zero
     for first in range(0, call.classes, CLASSES_PER_SUM):
         for i in range(count):
-            sums[OTHER_WEIGHT + i] = sums[WEIGHTED_GAPS + i] = zero
+            state[SUMS + i] = state[MORE_SUMS + i] = zero
         for j in range(first, min(first + CLASSES_PER_SUM, call.classes)):
             weights = _weights(call, j, tile, spare, formula, storage)
             for i in range(count):
                 weight, is_label = weights[i], labels[i] == int32(j)
                 gap = state[MAXIMUM + i] - block[j * width + i]
-                sums[WEIGHTED_GAPS + i] += weighted_gap(weight, gap, formula)
-                sums[OTHER_WEIGHT + i] += zero if is_label else weight
+                state[MORE_SUMS + i] += weighted_gap(weight, gap, formula)
+                state[SUMS + i] += zero if is_label else weight
                 state[LABEL_WEIGHT + i] = weight if is_label else state[LABEL_WEIGHT + i]
                 state[LOWEST_WEIGHT + i] = weight if weight < zero else state[LOWEST_WEIGHT + i]
         for i in range(count):
-            state[OTHER_WEIGHT + i] += sums[OTHER_WEIGHT + i]
-            state[WEIGHTED_GAPS + i] += sums[WEIGHTED_GAPS + i]
+            state[OTHER_WEIGHT + i] += state[SUMS + i]
+            state[WEIGHTED_GAPS + i] += state[MORE_SUMS + i]
 
 
 @inline
@@ -165,10 +165,10 @@ def _add_moments(call: Record, tile: Tile, storage: Any) -> None:
 
 
 @inline
-def scan(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
+def _scan(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     """Replace each logit by `exp(logit - maximum)`, and sum those. The label's is set aside."""
     start, count, _, _, block, state, labels = tile
-    width, sums = call.tile_width, local_array(storage.real, TILE)
+    width, sums = call.tile_width, advanced(state, SUMS)
     for i in range(count):
         own = max(labels[i], 0) * width + i
         state[LABEL_LOGIT + i], state[OTHERS + i], block[own] = block[own], 0, -INFINITY
@@ -192,31 +192,76 @@ def scan(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
 
 
 @inline
-def write_gradient(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
-    start, count, is_compact, places, block, state, labels = tile
-    element, width = storage.element, call.tile_width
+def find_terms(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
+    """Fill the block with terms, and the state with each slot's statistics."""
+    if formula.is_wide:
+        if scan_directly(call, tile, formula, storage):
+            return
+        fill(advanced(tile.state, RESCALE), tile.length, 1)
+    _load(call, tile, formula, storage)
+    if formula.weighs_classes:
+        _weigh_classes(call, tile, formula, storage)
+    _scan(call, tile, formula, storage)
+
+
+@inline
+def _gradient_at(
+    tile: Tile, terms: Pointer, weights: Pointer, j: int, i: int, formula: Any
+) -> Real:
+    """For Dice, `weights` has an entry for each class; otherwise, for each slot."""
+    state, label = tile.state, tile.labels[i]
+    slope, label_slope = state[A + i] * term_at(terms, state, i, formula), state[LABEL_SLOPE + i]
+    if formula.has_overlaps:
+        slope *= weights[j] + state[B + i]
+    if formula.weighs_classes:
+        slope = multiply_add(state[B + i], weights[i], slope)
+    slope = choose(label == int32(j), label_slope, slope)
+    if formula.has_entropy:
+        slope = multiply_add(state[B + i], terms[MOMENTS + i], slope)
+    if formula.transforms:
+        slope *= terms[SLOPES + i]
+    return choose(label >= 0, slope, 0)
+
+
+@inline
+def _stream_gradient(
+    call: Record, tile: Tile, weights: Pointer, formula: Any, storage: Any
+) -> bool:
+    """Write past the caches, if the gradient's layout allows it."""
+    out, step = contiguous_run(call.gradient, 0, tile.start, tile.length), call.gradient.step
+    if out == 0 or (out | step) % 16 or tile.length % STRIP:
+        return False
+    strip = local_array(storage.element, STRIP)
+    for j in range(call.classes):
+        terms = advanced(tile.block, j * call.tile_width)
+        for part in range(0, tile.length, STRIP):
+            for i in range(STRIP):
+                strip[i] = storage.narrow(_gradient_at(tile, terms, weights, j, part + i, formula))
+            stream(out + j * step + part * storage.size, strip, STRIP)
+    fence()
+    return True
+
+
+@inline
+def write_gradient(call: Record, tile: Tile, weights: Pointer, formula: Any, storage: Any) -> None:
+    """Only Dice gives `weights`."""
+    if formula.is_wide and _stream_gradient(call, tile, weights, formula, storage):
+        return
+    start, count, is_compact, places, block, _, _ = tile
+    element, size = storage.element, storage.size
     spare, spare_weights = local_array(element, GROUP_ROOM), local_array(float64, SPARE)
     for j in range(call.classes):
-        offset = j * call.gradient.step
+        offset, terms = j * call.gradient.step, advanced(block, j * call.tile_width)
         direct = 0 if is_compact else contiguous_run(call.gradient, offset, start, count)
-        out = pointer(direct, element) if direct else line_of(spare, j)
-        weights = block
+        out = pointer(direct, element) if direct else line_of(spare, 0 if formula.is_wide else j)
         if formula.weighs_classes:
             weights = _weights(call, j, tile, spare_weights, formula, storage)
-        ahead = later_class(call.gradient, j, start, call.classes)
+        ahead = _later_class(call.gradient, j, start, call.classes)
         for part in range(0, count, PART):
-            fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
+            fetch_ahead(ahead + part * size, PART * size if ahead else 0)
             for i in range(part, min(part + PART, count)):
-                slope, label_slope = state[A + i] * block[j * width + i], state[LABEL_SLOPE + i]
-                if formula.weighs_classes:
-                    slope = multiply_add(state[B + i], weights[i], slope)
-                slope = label_slope if labels[i] == int32(j) else slope
-                if formula.has_entropy:
-                    slope = multiply_add(state[B + i], block[MOMENTS + j * width + i], slope)
-                if formula.transforms:
-                    slope *= block[SLOPES + j * width + i]
-                out[i] = storage.narrow(slope if labels[i] >= 0 else storage.real(0))
+                out[i] = storage.narrow(_gradient_at(tile, terms, weights, j, i, formula))
         if not (is_compact or direct):
             transfer(call.gradient, offset, start, count, address_of(out), True)
-        elif is_compact and (j % GROUP == GROUP - 1 or j == call.classes - 1):
+        if formula.compacts and is_compact and (j % GROUP == GROUP - 1 or j == call.classes - 1):
             transpose_group(call.gradient, start, places, count, j - (GROUP - 1), spare, True)

@@ -9,9 +9,9 @@ from typing import Any
 
 from numba import float64, int32
 
-from rawmask._backends.cpu import column_passes as passes
 from rawmask._backends.cpu.by_index import add_tile, totals_of
-from rawmask._backends.cpu.column_passes import (
+from rawmask._backends.cpu.column_passes import find_terms, write_gradient
+from rawmask._backends.cpu.column_tiles import (
     BLOCK,
     BLOCK_ROOM,
     LABEL_LOGIT,
@@ -23,15 +23,16 @@ from rawmask._backends.cpu.column_passes import (
     OTHER_WEIGHT,
     OTHERS,
     STATE_SIZE,
-    STRIP,
     WEIGHTED_GAPS,
+    WIDE_TILE,
     A,
     B,
     Tile,
+    clear_state,
 )
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import is_weighted, weigh
-from rawmask._backends.cpu.tiles import TILE, read_float64
+from rawmask._backends.cpu.tiles import read_float64
 from rawmask._backends.cpu.transposition import GROUP
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
@@ -47,14 +48,6 @@ from rawmask._backends.jit.softmax import (
     write_stats,
 )
 from rawmask._backends.jit.summary import gradient_scale, partial_at
-
-MAX_CLASSES = BLOCK // STRIP
-
-
-def tile_width(classes: int) -> int:
-    """An odd number of strips: lines a power of two apart would compete for the same cache sets."""
-    strips = min(TILE, BLOCK // 2 // classes) // STRIP
-    return STRIP * max(strips - 1 | 1, 1)
 
 
 @inline
@@ -93,7 +86,7 @@ def _statistics(state: Pointer, i: int) -> Statistics:
 
 @interleaved
 def _evaluate(call: Record, count: int, state: Pointer, formula: Any) -> None:
-    for i in range(min(count, TILE)):  # which tells LLVM that the fields never overlap
+    for i in range(min(count, WIDE_TILE)):  # which tells LLVM that the fields never overlap
         state[LOSS + i], slope = evaluate_row(call, formula, _statistics(state, i), call.classes)
         state[A + i], state[B + i], state[LABEL_SLOPE + i] = slope.a, slope.b, slope.label
 
@@ -101,14 +94,11 @@ def _evaluate(call: Record, count: int, state: Pointer, formula: Any) -> None:
 @inline
 def _compute(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     """Each slot's loss and slope, before any weight."""
-    passes.load(call, tile, formula, storage)
     if call.class_weight.address:
         for i in range(tile.length):
             label = max(tile.labels[i], 0)
             tile.state[LABEL_WEIGHT + i] = class_weight_of(call, label, storage.real)
-    if formula.weighs_classes:
-        passes.weigh_classes(call, tile, formula, storage)
-    passes.scan(call, tile, formula, storage)
+    find_terms(call, tile, formula, storage)
     _evaluate(call, tile.length, tile.state, formula)
 
 
@@ -172,15 +162,15 @@ def _first_negative_target(tile: Tile) -> int:
 @inline
 def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
     real, classes, scale = storage.real, call.classes, gradient_scale(call)
-    block, state = local_array(real, BLOCK_ROOM), local_array(real, STATE_SIZE)
-    labels, places = local_array(int32, TILE), local_array(int32, TILE)
-    weights, gains = local_array(float64, TILE), local_array(float64, TILE)
+    block, state = local_array(real, BLOCK), local_array(real, STATE_SIZE)
+    if formula.transforms or formula.has_entropy:
+        block = local_array(real, BLOCK_ROOM)
+    labels, places = local_array(int32, WIDE_TILE), local_array(int32, WIDE_TILE)
+    weights, gains = local_array(float64, WIDE_TILE), local_array(float64, WIDE_TILE)
     # What is the same for all positions is written once.
-    fill(state, STATE_SIZE, 0)
-    fill(advanced(state, LABEL_WEIGHT), TILE, 1)
-    fill(weights, TILE, 1.0)
-    fill(gains, TILE, real_or(call.upstream, 0, 1.0))
-    can_compact = formula.has_labels and not (formula.by_index or formula.has_entropy)
+    clear_state(call, state)
+    fill(weights, call.tile_width, 1.0)
+    fill(gains, call.tile_width, real_or(call.upstream, 0, 1.0))
     is_packed = _is_packed(call.input, classes) and _is_packed(call.gradient, classes)
 
     for chunk in range(first, last):
@@ -197,7 +187,7 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
             if is_weighted(call):
                 weigh(call, start, count, weights, gains)
             tile = Tile(start, count, False, places, block, state, labels)
-            if can_compact and is_packed and min(kept, classes) >= GROUP:
+            if formula.compacts and is_packed and min(kept, classes) >= GROUP:
                 tile = _compact(call, tile, weights, gains)
 
             if kept:
@@ -219,4 +209,4 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
             if call.gradient.address:
                 if tile.length < count and not call.is_cleared:
                     fill(pointer(locate(call.gradient, start), storage.element), count * classes, 0)
-                passes.write_gradient(call, tile, formula, storage)
+                write_gradient(call, tile, block, formula, storage)

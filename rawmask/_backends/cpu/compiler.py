@@ -18,7 +18,7 @@ from rawmask._problem.catalogue import Formula
 # Takes the address of a CALL record, and a range of chunks. It releases the GIL.
 Compiled = Callable[[int, int, int], Any]
 
-_NOTHING = Static("any", by_index=False)
+_NOTHING = Static("any")
 _unlinked: dict[str, tuple[Callable[..., Any], Any]] = {}
 
 
@@ -39,10 +39,16 @@ def shared(signature: Any) -> Callable[[Callable[..., Any]], Any]:
 
 @functools.cache
 def compiled(
-    loop: Callable[..., Any], formula: Formula | None = None, storage: Any = _NOTHING
+    loop: Callable[..., Any], formula: Formula | None = None, storage: Any = _NOTHING, **flags: bool
 ) -> Compiled:
-    """`loop(call, first, last, formula, storage)` as a function that Python can call."""
+    """`loop(call, first, last, formula, storage)` as a function that Python can call.
+
+    The loop finds its `flags` among the formula's traits.
+    """
     bound, is_users = bind(formula) if formula else _NOTHING, bool(formula and formula.function)
+    if flags:
+        name = "_".join([bound.__name__, *(flag for flag, is_set in flags.items() if is_set)])
+        bound = Static(name, **vars(bound) | flags | {"__name__": name})
 
     def entry(call: int, first: int, last: int) -> Any:
         return loop(record_at(call, CALL), first, last, bound, storage)

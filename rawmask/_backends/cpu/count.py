@@ -25,7 +25,9 @@ from rawmask._problem.record import (
 
 
 @inline
-def _resolve_rows(call: Record, start: int, count: int, states: Pointer, weights: Pointer) -> None:
+def _resolve_rows(
+    call: Record, start: int, count: int, states: Pointer, weights: Pointer, formula: Any
+) -> None:
     """Leave one int32 for each row, so that the softmax loops need not know about masks."""
     labels, numbers = pointer(call.labels + 4 * start, int32), local_array(float64, TILE)
     if call.has_labels:
@@ -39,11 +41,12 @@ def _resolve_rows(call: Record, start: int, count: int, states: Pointer, weights
         state = BAD_DATA if (states[i] == KEPT) & (not in_range) else states[i]
         states[i] = state
         labels[i] = label if state == KEPT else MASKED if state == DROPPED else BAD
-    mask = call.class_mask
-    for i in range(count if mask.address and call.has_labels else 0):
-        if labels[i] >= 0 and not allows(mask, locate(mask, start + i), labels[i]):
-            labels[i], states[i] = BAD, BAD_DATA
-    if call.class_weight.address:
+    if formula.masks_labels:
+        mask = call.class_mask
+        for i in range(count):
+            if labels[i] >= 0 and not allows(mask, locate(mask, start + i), labels[i]):
+                labels[i], states[i] = BAD, BAD_DATA
+    if formula.has_class_weight:
         for i in range(count):
             weights[i] *= class_weight_of(call, max(labels[i], 0), float64)
 
@@ -82,11 +85,11 @@ def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any
             if is_weighted:
                 fill(weights, count, 1.0)
             kept = select(call, start, count, states, weights)
-            if call.labels:
-                _resolve_rows(call, start, count, states, weights)
+            if formula.has_rows:
+                _resolve_rows(call, start, count, states, weights, formula)
             _note_first_bad(partial, start, count, states)
             partial.count += kept
-            if not call.sequence_scales:
+            if not formula.has_sequences:
                 weight = _kept_weight(states, weights, 0, count) if is_weighted else kept
                 partial.weight += weight
                 if formula.by_index:

@@ -8,40 +8,39 @@ from typing import Any
 
 from numba import float64, int32
 
-from rawmask._backends.cpu import column_passes as passes
 from rawmask._backends.cpu.by_index import field_of
-from rawmask._backends.cpu.column_passes import (
+from rawmask._backends.cpu.column_passes import find_terms, write_gradient
+from rawmask._backends.cpu.column_tiles import (
     LABEL_LOGIT,
     LABEL_SLOPE,
+    LABEL_WEIGHT,
+    LOSS,
     MAXIMUM,
+    OTHER_WEIGHT,
     OTHERS,
     STATE_SIZE,
     STRIP,
+    SUMS,
+    WIDE_TILE,
     A,
     B,
     Tile,
+    clear_state,
+    term_at,
 )
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
-from rawmask._backends.cpu.tiles import (
-    PART,
-    TILE,
-    contiguous_run,
-    fetch_ahead,
-    read_float64,
-    transfer,
-)
-from rawmask._backends.cpu.transposition import PITCH
+from rawmask._backends.cpu.tiles import read_float64
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.elementary import ONE, exp, log1p
-from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer, quotient
+from rawmask._backends.jit.intrinsics import advanced, local_array, pointer, quotient
 from rawmask._backends.jit.overlaps import softmax_gradient
 from rawmask._backends.jit.summary import partial_at
 from rawmask._problem.record import CROSS_ENTROPY, FN, FP, KEPT_WEIGHT, OVERLAPS, TP
 from rawmask._problem.shapes import MAX_DICE_CLASSES
 
 BLOCK = STRIP * MAX_DICE_CLASSES
-# For each position: the label's probability, the others', and -log p.
-P, Q, SURPRISE, REST, ROOM = range(STATE_SIZE, STATE_SIZE + 5 * PITCH, PITCH)
+# In fields that Dice has no other use for: the label's probability, the others', and -log p.
+P, Q, SURPRISE = LABEL_WEIGHT, OTHER_WEIGHT, LOSS
 
 
 @inline
@@ -54,7 +53,7 @@ def chunk_range(call: Record, chunk: int) -> tuple[int, int, int]:
 
 @interleaved
 def _normalise(count: int, state: Pointer) -> None:
-    for i in range(min(count, TILE)):
+    for i in range(min(count, WIDE_TILE)):
         gap, others = state[MAXIMUM + i] - state[LABEL_LOGIT + i], state[OTHERS + i]
         own = exp(-gap)
         state[A + i] = reciprocal = ONE / (others + own)
@@ -63,7 +62,9 @@ def _normalise(count: int, state: Pointer) -> None:
 
 
 @inline
-def _add_overlaps(call: Record, chunk: int, tile: Tile, weights: Pointer, storage: Any) -> None:
+def _add_overlaps(
+    call: Record, chunk: int, tile: Tile, weights: Pointer, formula: Any, storage: Any
+) -> None:
     _, count, _, _, block, state, labels = tile
     table, n, zero = field_of(call, chunk, OVERLAPS, 0), call.classes, storage.real(0)
     for i in range(count):
@@ -78,50 +79,37 @@ def _add_overlaps(call: Record, chunk: int, tile: Tile, weights: Pointer, storag
     for j in range(n):  # in the block, a label's own term is 0
         total, terms = zero, advanced(block, j * call.tile_width)
         for i in range(count):
-            share = state[A + i] * terms[i]
+            share = state[A + i] * term_at(terms, state, i, formula)
             total = add_in_any_order(total, share if labels[i] >= 0 else zero)
         table[FP * n + j] += total
 
 
 @inline
-def _write_gradient(call: Record, of: Pointer, tile: Tile, weights: Pointer, storage: Any) -> None:
-    start, count, _, _, block, state, labels = tile
-    n, width, spare = call.classes, call.tile_width, local_array(storage.element, TILE)
-    fill(advanced(state, REST), count, 0)
+def _write_gradient(
+    call: Record, of: Pointer, tile: Tile, weights: Pointer, formula: Any, storage: Any
+) -> None:
+    _, count, _, _, block, state, labels = tile
+    n = call.classes
+    fill(advanced(state, SUMS), count, 0)
     for j in range(n):
-        of_fp = of[FP * n + j]
+        of_fp, terms = of[FP * n + j], advanced(block, j * call.tile_width)
         for i in range(count):
-            state[REST + i] += of_fp * block[j * width + i]
+            state[SUMS + i] += of_fp * term_at(terms, state, i, formula)
     for i in range(count):
         label, weight = max(labels[i], 0), storage.real(weights[i])
         of_p, of_cost = of[TP * n + label] - of[FN * n + label], of[CROSS_ENTROPY * n + label]
-        rest = state[REST + i] * state[A + i]
+        rest = state[SUMS + i] * state[A + i]
         state[B + i], at_label = softmax_gradient(state[P + i], state[Q + i], rest, of_p, of_cost)
         state[A + i], state[LABEL_SLOPE + i] = state[A + i] * weight, at_label * weight
-    for j in range(n):
-        offset, of_fp = j * call.gradient.step, of[FP * n + j]
-        direct = contiguous_run(call.gradient, offset, start, count)
-        out = pointer(direct, storage.element) if direct else spare
-        ahead, terms = passes.later_class(call.gradient, j, start, n), advanced(block, j * width)
-        for part in range(0, count, PART):
-            fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
-            for i in range(part, min(part + PART, count)):
-                slope, at_label = (
-                    state[A + i] * terms[i] * (of_fp + state[B + i]),
-                    state[LABEL_SLOPE + i],
-                )
-                slope = at_label if labels[i] == int32(j) else slope
-                out[i] = storage.narrow(slope if labels[i] >= 0 else storage.real(0))
-        if not direct:
-            transfer(call.gradient, offset, start, count, address_of(out), True)
+    write_gradient(call, tile, advanced(of, FP * n), formula, storage)
 
 
 @inline
 def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
-    block, state = local_array(storage.real, BLOCK), local_array(storage.real, ROOM)
-    weights = local_array(float64, TILE)
-    fill(state, ROOM, 0)
-    fill(weights, TILE, 1.0)
+    block, state = local_array(storage.real, BLOCK), local_array(storage.real, STATE_SIZE)
+    weights = local_array(float64, WIDE_TILE)
+    clear_state(call, state)
+    fill(weights, call.tile_width, 1.0)
     for chunk in range(first, last):
         partial, (sample, begin, end) = partial_at(call, chunk), chunk_range(call, chunk)
         partial.total, partial.invalid = 0.0, 0
@@ -133,11 +121,10 @@ def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
             if call.sample_weight.address:
                 read_float64(call.sample_weight, start, count, weights)
             tile = Tile(start, count, False, labels, block, state, labels)
-            passes.load(call, tile, formula, storage)
-            passes.scan(call, tile, formula, storage)
+            find_terms(call, tile, formula, storage)
             _normalise(count, state)
             if call.is_backward:
                 of = advanced(pointer(call.table, storage.real), sample * OVERLAPS * call.classes)
-                _write_gradient(call, of, tile, weights, storage)
+                _write_gradient(call, of, tile, weights, formula, storage)
             else:
-                _add_overlaps(call, chunk, tile, weights, storage)
+                _add_overlaps(call, chunk, tile, weights, formula, storage)

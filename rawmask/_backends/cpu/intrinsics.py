@@ -49,6 +49,12 @@ def larger(typing: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def choose(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, where LLVM would otherwise make slower, masked loads of both."""
+    return a(types.boolean, a, a), lambda context, builder, _, arguments: builder.select(*arguments)
+
+
+@intrinsic
 def hardware_float16_value(typing: Any, bits: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
@@ -73,6 +79,37 @@ def copy_bytes(typing: Any, destination: Any, source: Any, count: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def stream(typing: Any, destination: Any, source: Any, count: Any) -> Any:
+    """Copy a constant number of elements past the caches, to a multiple of 16 bytes.
+
+    Ordinary stores would first read what they overwrite. A `fence` must follow the last.
+    """
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        element = context.get_value_type(source.dtype)
+        vector = ir.VectorType(element, 128 // source.dtype.bitwidth)
+        to = builder.inttoptr(arguments[0], vector.as_pointer())
+        from_ = builder.bitcast(arguments[1], vector.as_pointer())
+        for i in map(ir.IntType(64), range(count.literal_value // vector.count)):
+            store = builder.store(builder.load(builder.gep(from_, [i])), builder.gep(to, [i]), 16)
+            store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, source, count), generate
+
+
+@intrinsic
+def fence(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), generate
 
 
 @intrinsic

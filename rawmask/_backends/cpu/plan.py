@@ -4,18 +4,19 @@ import functools
 from typing import NamedTuple
 
 from rawmask._backends.cpu import columns, count, dice, pairs, pointwise, rows, sigmoid_dice
+from rawmask._backends.cpu.column_tiles import MAX_CLASSES, WIDE_TILE, tile_width
 from rawmask._backends.cpu.compiler import Compiled, compiled
 from rawmask._backends.cpu.storage import STORAGES
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import SHORT_ROW, Problem
-from rawmask._problem.catalogue import CATALOGUE, variant
 from rawmask._problem.record import PARTIAL_WORDS, schedule
 
 CHUNK_ELEMENTS = 2**16  # at least this many share a partial sum
 TERMS_PER_ENTRY = 32  # of a chunk's table, which so takes about a byte a position
 MAX_CHUNKS = 2**14
 FRESH_BYTES = 2**25  # glibc takes an allocation of this size from the system, already zeroed
+WIDE_BYTES = 2**24  # an image of this size and its gradient do not stay in the cache
 
 
 class Chunks(NamedTuple):
@@ -32,56 +33,76 @@ class Chunks(NamedTuple):
         return cls(size, divide_up(positions, size), positions * elements_each)
 
 
+def _is_wide(problem: Problem, size: int) -> bool:
+    """Is it a large image, with long runs of each class, that `images.py` can scan?"""
+    formula, layout = problem.formula, problem.layouts["input"]
+    return (
+        formula.has_labels
+        and not (formula.weighs_classes or formula.has_entropy)
+        and problem.real.itemsize == 4
+        and size * problem.classes * problem.dtype.itemsize >= WIDE_BYTES
+        and layout.strides[-1] == problem.dtype.itemsize
+        and (size, *layout.inner_sizes)[-1] >= 4 * WIDE_TILE
+    )
+
+
 class CpuPlan:
     def __init__(self, problem: Problem, size: int, sequences: int, samples: int) -> None:
-        self.problem, classes = problem, problem.classes
+        self.problem, formula, classes = problem, problem.formula, problem.classes
         along_classes = all(problem.layouts[x].has_contiguous_rows for x in ("input", "gradient"))
-        self.counter = None
-        if problem.formula.has_overlaps:
-            self.loop = dice.dice if classes else sigmoid_dice.sigmoid_dice
-            tile_width = columns.tile_width(classes) if classes else TILE
-        elif not classes:
-            self.loop, tile_width = pointwise.pointwise, TILE
-        elif problem.formula.kind == "pairs":
-            self.loop, tile_width = pairs.pairs, 1
-        elif (
-            problem.formula.masks_classes
-            or problem.formula.picks_label
-            or classes > (SHORT_ROW if along_classes else columns.MAX_CLASSES)
+        self.flags: dict[str, bool] = {}
+        if not classes:
+            self.loop = sigmoid_dice.sigmoid_dice if formula.has_overlaps else pointwise.pointwise
+            width = TILE
+        elif formula.kind == "pairs":
+            self.loop, width = pairs.pairs, 1
+        elif not formula.has_overlaps and (
+            formula.masks_classes
+            or formula.picks_label
+            or classes > (SHORT_ROW if along_classes else MAX_CLASSES)
         ):
-            self.loop, tile_width = rows.rows, 1
+            self.loop, width = rows.rows, 1
         else:  # a short row alone does not fill the vectors
-            self.loop, tile_width = columns.columns, columns.tile_width(classes)
+            is_wide = _is_wide(problem, size)
+            self.loop = dice.dice if formula.has_overlaps else columns.columns
+            width = tile_width(classes, is_wide)
+            needs_every_slot = formula.by_index or formula.has_entropy or formula.has_overlaps
+            compacts = formula.has_labels and not (is_wide or needs_every_slot)
+            self.flags = {"is_wide": is_wide, "compacts": compacts}
         sequence = size // sequences if sequences and size else TILE
         least = TERMS_PER_ENTRY * problem.table[1] if problem.table else 0
         self.counting = Chunks.of(size, 1, sequence, least)
-        self.summing = Chunks.of(size, max(classes, 1), tile_width, least)
+        self.summing = Chunks.of(size, max(classes, 1), width, least)
         pieces = divide_up(size // max(samples, 1), self.summing.size)
         if problem.formula.has_overlaps:  # a chunk lies within one sample
             self.summing = self.summing._replace(number=samples * pieces)
-        elif problem.table:
-            self.counter = variant(CATALOGUE["masked_mean"], by_index=True)
         self.partial_words = max(self.counting.number, self.summing.number) * PARTIAL_WORDS
         self.zeros_are_free = size * classes * problem.dtype.itemsize >= FRESH_BYTES
         self.zeros_are_free |= problem.formula.picks_label  # whose gradient is nearly all zeros
         self.schedule = schedule(
             chunk=self.summing.size,
             counting_chunk=self.counting.size,
-            tile_width=tile_width,
+            tile_width=width,
             pieces=pieces,
         )
 
     @functools.cached_property
     def compiled_count(self) -> Compiled:
-        return (
-            compiled(count.count_chunks, self.counter)
-            if self.counter
-            else compiled(count.count_chunks)
+        problem, formula = self.problem, self.problem.formula
+        return compiled(
+            count.count_chunks,
+            has_rows=problem.classes > 0,
+            has_class_weight="class_weight" in problem.layouts,
+            has_sequences=problem.reduction == "sequence_mean",
+            masks_labels=formula.masks_classes and formula.has_labels,
+            by_index=formula.by_index,
         )
 
     @functools.cached_property
     def compiled_loop(self) -> Compiled:
-        return compiled(self.loop, self.problem.formula, STORAGES[self.problem.dtype.name])
+        return compiled(
+            self.loop, self.problem.formula, STORAGES[self.problem.dtype.name], **self.flags
+        )
 
 
 plan_for = functools.lru_cache(maxsize=512)(CpuPlan)

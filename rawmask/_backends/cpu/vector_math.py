@@ -14,12 +14,17 @@ from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, TWO, ZERO
 from rawmask._backends.jit.intrinsics import bit_cast
 
 
-def _float_format(real: Any, integer: Any, exp: Sequence[float], atanh: Sequence[float]) -> Static:
-    """`exp` holds the coefficients of exp(r), and `atanh` those of atanh(s) / s in s**2."""
+def _float_format(
+    real: Any, integer: Any, exp: Sequence[float], atanh: Sequence[float], power: int = 0
+) -> Static:
+    """`exp` holds the coefficients of exp(r), and `atanh` those of atanh(s) / s in s**2.
+
+    Exponentials come out multiplied by `2**power`.
+    """
     number, info = np.dtype(real.name).type, np.finfo(real.name)
     ln2_high = 0.693359375  # few bits, so that its product with an exponent is exact
     return Static(
-        f"{real}_format",
+        f"{real}_format{power}",
         real=real,
         integer=integer,
         mantissa_bits=info.nmant,
@@ -28,8 +33,9 @@ def _float_format(real: Any, integer: Any, exp: Sequence[float], atanh: Sequence
         subnormal_scale=number(2.0**info.nmant),
         sqrt_half_bits=int(number(math.sqrt(0.5)).view(integer.name)),
         # Adding this rounds to an integer, and leaves it, biased, in the lowest bits.
-        rounder=number(1.5 * 2**info.nmant + info.maxexp - 1),
-        underflow=number(math.log(info.smallest_normal) - math.log(2)),  # 2**n has the bits of 0
+        rounder=number(1.5 * 2**info.nmant + info.maxexp - 1 + power),
+        # There, 2**n has the bits of 0.
+        underflow=number(math.log(info.smallest_normal) - (1 + power) * math.log(2)),
         log2_e=number(1 / math.log(2)),
         ln2_high=number(ln2_high),
         ln2_low=number(-2.1219444005469058277e-4),
@@ -38,15 +44,13 @@ def _float_format(real: Any, integer: Any, exp: Sequence[float], atanh: Sequence
     )
 
 
+# Fitted for the least relative error (minimax), which saves terms: 9e-8 for |r| <= ln(2) / 2,
+# and 5e-9 for |s| <= 1 / 3.
+_EXP = 1, 0.99999970719, 0.49999149531, 0.16667636195, 0.04189792930, 0.00829031468
+_ATANH = 1, 0.33333208143, 0.20010763601, 0.14000902914, 0.14005992161
+_RAISED, RAISED_BY = _float_format(float32, int32, _EXP, _ATANH, 28), np.float32(28 * math.log(2))
 FORMATS = {
-    # Fitted for the least relative error (minimax), which saves terms: 9e-8 for |r| <= ln(2) / 2,
-    # and 5e-9 for |s| <= 1 / 3.
-    float32: _float_format(
-        float32,
-        int32,
-        exp=(1, 0.99999970719, 0.49999149531, 0.16667636195, 0.04189792930, 0.00829031468),
-        atanh=(1, 0.33333208143, 0.20010763601, 0.14000902914, 0.14005992161),
-    ),
+    float32: _float_format(float32, int32, _EXP, _ATANH),
     # Taylor series.
     float64: _float_format(
         float64,
@@ -74,6 +78,12 @@ def polynomial_exp(x: Real, format: Any) -> Real:
     r = multiply_add(n, -format.ln2_low, multiply_add(n, -format.ln2_high, x))
     exponent = format.integer(bit_cast(rounded, format.integer) << format.mantissa_bits)
     return horner(format.exp_series, r) * bit_cast(exponent, format.real)
+
+
+@inline
+def raised_exp(x: Real) -> Real:
+    """`exp(x + RAISED_BY)` in float32, without rounding that sum. For x up to 68."""
+    return polynomial_exp(x, _RAISED)
 
 
 @inline

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from typing import Any
 
 from rawmask._backends.jit import Real, Static, formulas, inline, inline_any
@@ -45,6 +46,7 @@ def bind(formula: Formula) -> Static:
         if formula.second_gradient
         else pointwise,
         is_builtin=is_builtin,
+        has_overlaps=formula.has_overlaps,
         transforms=bool(formula.transform),
         folds_slopes=bool(formula.transform)
         and not (formula.weighs_classes or formula.has_entropy),
@@ -61,9 +63,9 @@ def uncompilable(formula: Any, error: Exception) -> TypeError:
     causes = [
         line
         for previous, line in itertools.pairwise(["", *lines])
-        if line and not line.startswith(_NOISE) and "Failed in" in previous
+        if line and not line.startswith(_NOISE) and re.search("Failed in|specific error", previous)
     ]
-    cause = (causes or lines or [type(error).__name__])[-1][:200]
+    cause = (causes or lines or [type(error).__name__])[-1].removeprefix("TypingError: ")[:200]
     return TypeError(
         f"pointwise_loss: Numba cannot compile {formula.loss}: {cause.rstrip('.:')}. It must use "
         "only scalar arithmetic and `math`, and return (loss, d loss / d input)."

@@ -17,8 +17,10 @@ from llvmlite import ir
 from numba.core import (
     caching,
     ccallback,
-    compiler_machinery,
+    cgutils,
     ir_utils,
+    lowering,
+    ssa,
     typed_passes,
     untyped_passes,
 )
@@ -28,42 +30,129 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.targetconfig import ConfigStack
 
 compiler_lock = global_compiler_lock
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _keep_alive: list[Any] = []
+_signatures: dict[Any, Any] = {}
 
 
 def processor_features() -> str:
     return cpu_target.target_context.codegen().magic_tuple()[2]
 
 
-@compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
-class _DecideTraits(compiler_machinery.FunctionPass):
+def _decide_traits(state: Any) -> None:
     """What `if constexpr` does: a branch that a `Static`'s flag rules out is not compiled."""
+    code, arguments = state.func_ir, zip(state.func_ir.arg_names, state.args, strict=False)
+    statics = {name: x.pymod for name, x in arguments if isinstance(x, numba.types.Module)}
+    for block in code.blocks.values() if statics else ():
+        for line in block.find_insts(numba_ir.Assign):
+            if isinstance(line.value, numba_ir.Expr) and line.value.op == "getattr":
+                flag = getattr(statics.get(line.value.value.name), line.value.attr, None)
+                if isinstance(flag, bool):
+                    line.value = numba_ir.Const(flag, line.loc)
+    if statics:
+        code._definitions = ir_utils.build_definitions(code.blocks)
+        dead_branch_prune(code, state.args)
 
-    _name = "rawmask_decide_traits"
 
-    def __init__(self) -> None:
-        super().__init__()
+class _RememberedTyping:
+    """Type inference asks for the same few signatures thousands of times."""
 
-    def run_pass(self, state: Any) -> bool:
-        code, arguments = state.func_ir, zip(state.func_ir.arg_names, state.args, strict=False)
-        statics = {name: x.pymod for name, x in arguments if isinstance(x, numba.types.Module)}
-        for block in code.blocks.values() if statics else ():
-            for line in block.find_insts(numba_ir.Assign):
-                if isinstance(line.value, numba_ir.Expr) and line.value.op == "getattr":
-                    flag = getattr(statics.get(line.value.value.name), line.value.attr, None)
-                    if isinstance(flag, bool):
-                        line.value = numba_ir.Const(flag, line.loc)
-        if statics:
-            code._definitions = ir_utils.build_definitions(code.blocks)
-            dead_branch_prune(code, state.args)
-        return True
+    def __init__(self, context: Any) -> None:
+        self.context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.context, name)
+
+    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        key = function, tuple(arguments), *dict(keywords).items()
+        if key not in _signatures:
+            signature = self.context.resolve_function_type(function, arguments, keywords)
+            if signature is None or not isinstance(function, numba.types.Function):
+                return signature
+            _signatures[key] = signature, function.get_impl_key(signature)
+        # The CUDA target notes its own implementation in the same place.
+        signature, implementation = _signatures[key]
+        function._impl_keys[signature.args] = implementation
+        return signature
+
+
+def _infer_types(state: Any) -> None:
+    """In SSA form, so that a name may change its type. No variable's lifetime matters here."""
+    context, code = state.typingctx, ssa.reconstruct_ssa(state.func_ir)
+    code._definitions = ir_utils.build_definitions(code.blocks)
+    state.typingctx = _RememberedTyping(context)
+    typed_passes.NopythonTypeInference().run_pass(state)
+    state.typingctx = context
+    typed_passes.PreLowerStripPhis()._strip_phi_nodes(code)
+    code._definitions = ir_utils.build_definitions(code.blocks)
+
+
+class _ShortLowering(lowering.Lower):
+    """Less IR for the same program, which has no reference counts and no range that counts down."""
+
+    def storevar(self, value: Any, name: str, argidx: int | None = None) -> None:
+        self._alloca_var(name, self.typeof(name))
+        if name in self._singly_assigned_vars:
+            self._blk_local_varmap[name] = value
+        else:
+            self.builder.store(value, self.getvar(name))
+
+    def lower_binop(self, result: Any, expression: Any, operation: Any) -> Any:
+        signature = self.fndesc.calltypes[expression]
+        if not all(x in numba.types.number_domain for x in signature.args):
+            return super().lower_binop(result, expression, operation)
+        operands = list(map(self._cast_var, (expression.lhs, expression.rhs), signature.args))
+        value = self.context.get_function(operation, signature)(self.builder, operands)
+        return self.context.cast(self.builder, value, signature.return_type, result)
+
+    def lower_expr(self, result: Any, expression: Any) -> Any:
+        """`for i in range(start, stop, step)` as `for (i = start; i < stop; i += step)`."""
+        builder, kind = self.builder, expression.op
+        if kind not in ("getiter", "iternext", "pair_first", "pair_second"):
+            return super().lower_expr(result, expression)
+        name = expression.value.name
+        if kind.startswith("pair"):
+            return builder.extract_value(self.loadvar(name), int(kind == "pair_second"))
+        if self.typeof(name) not in (numba.types.range_state64_type, numba.types.range_iter64_type):
+            return super().lower_expr(result, expression)
+        start, stop, step = cgutils.unpack_tuple(builder, self.loadvar(name), 3)
+        if kind == "getiter":  # an iterator has the address of `i` in the place of `start`
+            counter = cgutils.alloca_once_value(builder, start)
+            return cgutils.make_anonymous_struct(builder, [counter, stop, step, counter])
+        i = builder.load(start)
+        builder.store(builder.add(i, step, flags=["nsw"]), start)
+        return cgutils.make_anonymous_struct(builder, [i, builder.icmp_signed("<", i, stop)])
+
+
+class _LoweringPass(typed_passes.NativeLowering):
+    lowering_class = _ShortLowering
 
 
 class _OptimisedOnce(JITCodeLibrary):
     """Numba's two earlier rounds serve reference counting, of which these kernels have none."""
+
+    # Unrolling the loops that take a vector loop's leftovers would only add to the compile time.
+    hints: tuple[list[Any], ...] = (["llvm.loop.unroll.runtime.disable"],)
+
+    def add_ir_module(self, module: Any) -> None:
+        """What `#pragma clang loop` does: hints on each loop's way back."""
+        hints = [module.add_metadata(hint) for hint in self.hints]
+        for function in module.functions:
+            earlier: dict[Any, Any] = {}
+            for block in function.blocks:
+                earlier[block] = None
+                for target in filter(earlier.__contains__, block.terminator.operands):
+                    loop = earlier[target] or ir.MDValue(module, [], str(len(module.metadata)))
+                    loop.operands = loop, *hints  # LLVM wants its identity to start with itself
+                    earlier[target] = block.terminator.metadata["llvm.loop"] = loop
+        super().add_ir_module(module)
+
+    def add_linking_library(self, library: Any) -> None:
+        super().add_linking_library(library)
+        self._linking_libraries += getattr(library, "callees", ())
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -74,27 +163,13 @@ class _OptimisedOnce(JITCodeLibrary):
 
 
 class _PlainIr(_OptimisedOnce):
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
+    def finalize(self) -> None:
+        """Its callees are left to the kernel, which links each of them once."""
+        self.callees, self._finalized = list(dict.fromkeys(self._linking_libraries)), True
 
 
 class _InterleavedIr(_PlainIr):
-    """What `#pragma clang loop interleave_count(4)` does: a hint on each loop's way back."""
-
-    def add_ir_module(self, module: Any) -> None:
-        hint = module.add_metadata(["llvm.loop.interleave.count", ir.IntType(32)(4)])
-        for function in module.functions:
-            earlier: dict[Any, Any] = {}
-            for block in function.blocks:
-                earlier[block] = loop = ir.MDValue(module, [], str(len(module.metadata)))
-                loop.operands = loop, hint  # LLVM wants a loop's identity to start with itself
-                for target in block.terminator.operands:
-                    if target in earlier:
-                        block.terminator.set_metadata("llvm.loop", earlier[target])
-        super().add_ir_module(module)
+    hints = (*_PlainIr.hints, ["llvm.loop.interleave.count", ir.IntType(32)(4)])
 
 
 class LeanCompiler(Compiler):
@@ -108,24 +183,19 @@ class LeanCompiler(Compiler):
         self.state.library.enable_object_caching()
         return super().compile_extra(function)
 
-    def define_pipelines(self) -> list[Any]:
-        pipeline = compiler_machinery.PassManager("rawmask")
-        for step in (
-            untyped_passes.TranslateByteCode,
-            untyped_passes.FixupArgs,
-            untyped_passes.IRProcessing,
-            _DecideTraits,
-            untyped_passes.GenericRewrites,
-            untyped_passes.ReconstructSSA,
-            typed_passes.NopythonTypeInference,
-            typed_passes.PreLowerStripPhis,
-            typed_passes.IRLegalization,
-            typed_passes.NativeLowering,
-            typed_passes.NoPythonBackend,
-        ):
-            pipeline.add_pass(step)
-        pipeline.finalize()
-        return [pipeline]
+    def _compile_core(self) -> Any:
+        with ConfigStack().enter(self.state.flags.copy()):
+            for step in (
+                untyped_passes.TranslateByteCode().run_pass,
+                untyped_passes.FixupArgs().run_pass,
+                _decide_traits,
+                untyped_passes.GenericRewrites().run_pass,
+                _infer_types,
+                _LoweringPass().run_pass,
+                typed_passes.NoPythonBackend().run_pass,
+            ):
+                step(self.state)
+        return self.state.cr
 
 
 class HelperCompiler(LeanCompiler):
@@ -168,7 +238,11 @@ class _Cache(caching.FunctionCache):
         self._cache_file.__class__, self.on_miss = _CheckedFile, on_miss
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        return super().load_overload(signature, context) or self.on_miss()
+        """Without Numba's `context.refresh()`, whose many imports only a compiler needs."""
+        with contextlib.suppress(OSError):
+            if found := self._load_overload(signature, context):
+                return found
+        return self.on_miss()
 
     def save_overload(self, signature: Any, result: Any) -> None:
         with contextlib.suppress(OSError):  # the disk is full

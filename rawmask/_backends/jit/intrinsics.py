@@ -47,7 +47,10 @@ def advanced(typing: Any, pointer: Any, elements: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def local_array(typing: Any, element: Any, length: Any) -> Any:
-    """Room for a constant number of elements: on the stack, or in a GPU's registers."""
+    """Room for a constant number of elements: on the stack, or in a GPU's registers.
+
+    As in C, it ends with the function that asks for it, which must not return it.
+    """
     if not isinstance(length, types.IntegerLiteral):
         return None
 

@@ -1,0 +1,53 @@
+"""A tile of the columns loop: a (classes, positions) block, and some reals for each position."""
+
+from typing import Any, NamedTuple
+
+from rawmask._backends.cpu.intrinsics import fill
+from rawmask._backends.cpu.tiles import TILE
+from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit.intrinsics import advanced
+
+BLOCK = 2**16  # reals
+# From a class's line in the block to its transform's slopes, and to its terms times their gaps.
+SLOPES, MOMENTS, BLOCK_ROOM = range(BLOCK + 48, 4 * BLOCK, BLOCK + 48)
+STRIP = 64  # slots between requests for memory
+WIDE_TILE = 4 * TILE  # for large images, whose runs come from memory faster if they are long
+MAX_CLASSES = BLOCK // STRIP
+# Sums are taken in two levels, so that no chain of additions is long enough to drift.
+CLASSES_PER_SUM = 64
+
+# The per-slot arrays of a tile lie in one buffer. Knowing how far apart, LLVM needs no run-time
+# checks for aliasing between them.
+FIELD = WIDE_TILE + 48
+_FIELDS = range(0, 15 * FIELD, FIELD)
+MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOWEST_WEIGHT = _FIELDS[:7]
+LOSS, A, B, LABEL_SLOPE, RESCALE, SUMS, MORE_SUMS, STATE_SIZE = _FIELDS[7:]
+
+
+class Tile(NamedTuple):
+    start: int  # its first position
+    length: int  # its slots: one for each position, or in a compact tile for each kept one
+    is_compact: bool
+    places: Pointer  # in a compact tile, each slot's position, less `start`
+    block: Pointer  # classes x call.tile_width reals
+    state: Pointer
+    labels: Pointer  # negative where masked; for soft targets, the largest logit's class
+
+
+def tile_width(classes: int, is_wide: bool) -> int:
+    """An odd number of strips: lines a power of two apart would compete for the same cache sets."""
+    slots = min(WIDE_TILE, BLOCK // classes) if is_wide else min(TILE, BLOCK // 2 // classes)
+    return STRIP * max(slots // STRIP - 1 | 1, 1)
+
+
+@inline
+def clear_state(call: Record, state: Pointer) -> None:
+    length = min(call.tile_width, call.positions + STRIP)
+    for field in range(0, STATE_SIZE, FIELD):
+        fill(advanced(state, field), length, field == LABEL_WEIGHT)
+
+
+@inline
+def term_at(terms: Pointer, state: Pointer, i: int, formula: Any) -> Real:
+    """`exp(logit - maximum)`, from a class's line."""
+    return terms[i] * state[RESCALE + i] if formula.is_wide else terms[i]

@@ -1,0 +1,94 @@
+"""A shorter way to the terms of a large image's tile, which overlaps arithmetic with reading.
+
+A softmax subtracts the maximum only to keep `exp` in range, and real logits are nearly always in
+range as they are. So each is exponentiated as it arrives, and the tile is checked afterwards.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import int32
+
+from rawmask._backends.cpu.column_tiles import (
+    LABEL_LOGIT,
+    MAXIMUM,
+    OTHERS,
+    RESCALE,
+    SLOPES,
+    STRIP,
+    WIDE_TILE,
+    Tile,
+)
+from rawmask._backends.cpu.intrinsics import choose, fill
+from rawmask._backends.cpu.tiles import contiguous_run, fetch_ahead
+from rawmask._backends.cpu.vector_math import RAISED_BY, raised_exp
+from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.jit.elementary import ONE, ZERO, log
+from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
+from rawmask._backends.jit.logits import Transform, logit_of, transform_of
+
+# With a position's largest logit between these, no sum overflows, and no term underflows that
+# would not with the maximum subtracted.
+LOWEST, HIGHEST = np.float32(-12), np.float32(60)
+STREAMS = 4  # classes that are read together, which keeps more requests in flight
+AHEAD = 8 * STRIP  # positions between a request for memory and its use
+
+
+@interleaved
+def _exponentiate(
+    x: Pointer, j: int, strip: tuple[Pointer, ...], transform: Transform, formula: Any, storage: Any
+) -> None:
+    terms, labels, label_logits, sums = strip
+    for i in range(STRIP):
+        logit, slope = logit_of(storage.widen(x[i]), transform, formula)
+        term = raised_exp(HIGHEST + ONE if logit > HIGHEST + ONE else logit)
+        is_label = labels[i] == int32(j)
+        label_logits[i] = choose(is_label, logit, label_logits[i])
+        terms[i] = term = choose(is_label, ZERO, term)
+        sums[i] += term
+        if formula.transforms:
+            terms[SLOPES + i] = slope
+
+
+@interleaved
+def _rescale(count: int, state: Pointer, labels: Pointer) -> bool:
+    """The others' log-sum-exp stands in for their maximum. Were all kept positions in range?"""
+    strays = int32(0)
+    for i in range(min(count, WIDE_TILE)):
+        own, others = state[LABEL_LOGIT + i], log(state[OTHERS + i]) - RAISED_BY
+        state[MAXIMUM + i] = maximum = own if own > others else others
+        state[RESCALE + i] = factor = ONE / raised_exp(maximum)
+        state[OTHERS + i] *= factor
+        is_in_range = (maximum >= LOWEST) & (maximum <= HIGHEST)
+        strays = int32(strays + ((labels[i] >= 0) & (not is_in_range)))
+    return strays == 0
+
+
+@inline
+def scan_directly(call: Record, tile: Tile, formula: Any, storage: Any) -> bool:
+    """What `load` and `scan` do together. If it returns False, they must."""
+    start, count, _, _, block, state, labels = tile
+    source, step = contiguous_run(call.input, 0, start, count), call.input.step
+    if source == 0 or count % STRIP:
+        return False
+    transform, size = transform_of(call, storage.real), storage.size
+    label_logits, sums = local_array(storage.real, STRIP), local_array(storage.real, STRIP)
+    fill(advanced(state, OTHERS), count, 0)
+    for first in range(0, call.classes, STREAMS):
+        last = min(first + STREAMS, call.classes)
+        for i in range(0, count, STRIP):
+            for k in range(STRIP):
+                label_logits[k], sums[k] = state[LABEL_LOGIT + i + k], 0
+            for j in range(first, last):
+                x, ahead = source + j * step + i * size, AHEAD * size
+                if i + AHEAD >= count:  # on to the next classes, or to the next tile's first
+                    is_last = j + STREAMS >= call.classes
+                    ahead += -first * step if is_last else STREAMS * step - count * size
+                fetch_ahead(x + ahead, STRIP * size)
+                terms = advanced(block, j * call.tile_width + i)
+                strip = terms, advanced(labels, i), label_logits, sums
+                _exponentiate(pointer(x, storage.element), j, strip, transform, formula, storage)
+            for k in range(STRIP):
+                state[LABEL_LOGIT + i + k] = label_logits[k]
+                state[OTHERS + i + k] += sums[k]
+    return _rescale(count, state, labels)
