@@ -115,6 +115,7 @@ class Case:
         read = size * share + data.target.nbytes * (1 if self.has_labels else share)
         read += data.mask.nbytes * self.needs_mask
         mode = "tape" if self.loss == "dice_loss" and self.mode == "fused" else self.mode
+        mode = "fused" if self.loss == "gaussian_nll_loss" and mode == "tape" else mode
         return int({"loss": read, "fused": read + size, "tape": 2 * read + size}[mode])
 
 

@@ -3,12 +3,16 @@
 from rawmask._arrays.device import Array
 from rawmask._arrays.placement import namespace
 from rawmask._autodiff.recording import sum_to_shape
-from rawmask._backends import SAVED, Backend
+from rawmask._backends import SAVED, Backend, allocate_values
 from rawmask._losses.calls import make_call
 from rawmask._problem.call import Call
 from rawmask._problem.catalogue import Task, variant
 from rawmask._problem.options import Settings
 from rawmask._problem.record import INPUTS
+
+
+def with_second_gradient(task: Task) -> Task:
+    return task._replace(formula=variant(task.formula, second_gradient=True))
 
 
 class Backward:
@@ -17,14 +21,13 @@ class Backward:
     def __init__(
         self, task: Task, settings: Settings, backend: Backend, call: Call, wants_second: bool
     ) -> None:
-        self.task, self.settings, self.backend, self.wants_second = (
-            task,
-            settings,
-            backend,
-            wants_second,
-        )
+        self.task, self.settings, self.backend = task, settings, backend
+        self.wants_second = wants_second
         self.operands = {name: x for name, x in call.arrays.items() if name in INPUTS}
         self.saved = {name: x for name, x in call.arrays.items() if name in SAVED}
+        # Both gradients for an upstream of 1, if the forward pass has computed them.
+        early = ("gradient", "values") if task.formula.second_gradient else ()
+        self.early = {name: call.arrays[name] for name in early}
 
     def __call__(self, upstream: Array) -> list[Array | None]:
         """The gradients of the input and of the formula's `second_input`."""
@@ -34,17 +37,17 @@ class Backward:
         if task.formula.kind == "pairs":  # which is symmetric
             swapped = operands | {"input": operands["target"], "target": operands["input"]}
             return [self.run(task, x)["gradient"] for x in (operands, swapped)]
-        arrays = self.run(
-            task._replace(formula=variant(task.formula, second_gradient=True)), operands
-        )
+        arrays, self.early = self.early, {}  # the caller will own them
+        if not (arrays and upstream == 1):
+            arrays = self.run(with_second_gradient(task), operands, **arrays)
         second = operands[task.formula.second_input or ""]
         return [arrays["gradient"], sum_to_shape(arrays["values"], second.shape)]
 
     def run(self, task: Task, operands: dict[str, Array], **more: Array) -> dict[str, Array]:
         call = make_call(task, dict(operands), self.settings)
-        if task.formula.second_gradient:
-            more["values"] = namespace(operands["input"]).empty(call.positions, call.problem.real)
         for name, array in (self.saved | more).items():
             call.attach(name, array)
+        if task.formula.second_gradient:
+            allocate_values(call, namespace(operands["input"]).empty)
         self.backend.backward(call)
         return call.arrays

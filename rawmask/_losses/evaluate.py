@@ -11,7 +11,7 @@ from rawmask._autodiff.tape import new_node
 from rawmask._autodiff.variable import is_watched
 from rawmask._backends import Backend
 from rawmask._losses import tables
-from rawmask._losses.backward import Backward
+from rawmask._losses.backward import Backward, with_second_gradient
 from rawmask._losses.calls import (
     REFUSALS,
     as_bytes,
@@ -62,6 +62,8 @@ def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -
                 arrays["gradient"] = grad_out
         if settings.by_axis is not None or formula.has_overlaps:
             task = tables.checked(task, settings, "denominator" in arrays)
+        elif watched and is_watched(second) and _has_early_gradients(task, settings, backend):
+            task = with_second_gradient(task)
         call = make_call(task, arrays, settings)
     except REFUSALS as error:
         raise named(formula.loss, error) from None
@@ -79,13 +81,19 @@ def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -
     return loss
 
 
+def _has_early_gradients(task: Task, settings: Settings, backend: Backend) -> bool:
+    """One pass saves reading three arrays again, but only the host can tell an upstream of 1."""
+    is_scalar = settings.reduction != "none"
+    return is_scalar and task.formula.kind == "pointwise" and backend.name == "cpu"
+
+
 def _compute(
     task: Task, settings: Settings, backend: Backend, call: Call, watched: tuple[Any, ...]
 ) -> Loss:
-    backend.forward(call, settings.grad, bool(watched))
+    backend.forward(call, settings.grad or task.formula.second_gradient, bool(watched))
     problem, arrays = call.problem, call.arrays
     loss = Loss(_summary=arrays["summary"], _real=problem.real, _reduction=problem.reduction)
-    if "values" in arrays:
+    if problem.reduction == "none":
         loss.value = arrays["values"]
     if watched:
         backward = Backward(task, settings, backend, call, is_watched(watched[1]))

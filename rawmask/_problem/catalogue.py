@@ -66,7 +66,7 @@ class Formula:
     adjusts_target: bool = False  # a soft target is smoothed, and multiplied by `weight`
     has_weight: bool = False  # a pointwise loss is multiplied by `weight`
     by_index: bool = False  # there is a result, and an upstream, for each index of `by_axis`
-    second_gradient: bool = False  # a backward pass writes that of `second_input` to `values`
+    second_gradient: bool = False  # that of `second_input` is written to `values`
     function: Callable[..., Any] | None = None  # a user's, in place of the two files
 
     @functools.cached_property

@@ -145,6 +145,22 @@ def test_the_variance_and_its_gradient(backend, rng, shape):
     np.testing.assert_allclose(backend.numpy(tape.gradient(loss, watched)), expected, 1e-5, 1e-8)
 
 
+@pytest.mark.parametrize("upstreams", [(1, 1, 3), (-2.5, 1), (0, 1)])
+def test_two_gradients_for_any_upstream_and_more_than_once(place, rng, upstreams):
+    """On the CPU, the forward pass has computed them for an upstream of 1."""
+    x, y, var = rng.uniform(0.5, 2, (3, 3000)).astype(np.float32)
+    mask, tape = (rng.random(3000) < 0.7) & (np.arange(3000) < 2000), rm.Tape()
+    watched = [tape.watch(place.array(a)) for a in spoiled((x, var), mask)]
+    loss = place.call("gaussian_nll_loss", watched[0], y, watched[1], mask=mask)
+    expected = compute("gaussian_nll_loss", x, y, var=var, mask=mask)
+    assert float(loss) == pytest.approx(expected.value, 1e-6)
+    of_var = mask * (1 / var - (x - y) ** 2 / var**2) / 2 / mask.sum()
+    found = [tape.gradient(loss, watched, upstream) for upstream in upstreams]
+    for upstream, gradients in zip(upstreams, found, strict=True):
+        for gradient, exact in zip(gradients, (expected.grad, of_var), strict=True):
+            np.testing.assert_allclose(place.numpy(gradient), upstream * exact, 1e-5, 1e-9)
+
+
 def test_a_negative_variance_is_bad_data(backend):
     x, var = np.zeros((2, 2), np.float32), np.array([[1], [-1]], np.float32)
     if backend.on_host:

@@ -102,7 +102,7 @@ def imports(x, y):
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [(opens_a_file, "open"), (returns_one_number, "getitem"), (imports, "IMPORT_NAME")],
+    [(opens_a_file, "open"), (returns_one_number, "unpack"), (imports, "IMPORT_NAME")],
 )
 def test_one_that_cannot_be_compiled_gets_a_short_error(place, function, cause):
     with pytest.raises(TypeError, match=f"cannot compile {function.__name__}: .*{cause}") as raised:

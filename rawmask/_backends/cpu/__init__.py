@@ -28,7 +28,7 @@ class CpuBackend:
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
         formula, arrays, record = call.problem.formula, call.arrays, call.record
         allocate_saved(call, np.empty, labels=True, slopes=for_backward)
-        if call.problem.reduction == "none":
+        if call.problem.reduction == "none" or formula.second_gradient:
             allocate_values(call, np.empty)
         has_callers_gradient = "gradient" in arrays
         plan = _start(call, with_gradient)

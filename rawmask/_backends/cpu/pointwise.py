@@ -37,15 +37,15 @@ def _apply_formula(
 ) -> Any:
     """The hot loop. Masked elements are computed too, then replaced: that way it vectorises."""
     # `firsts` holds the formula's first parameter, which may differ between positions.
-    states, inputs, targets, firsts, gains, losses, gradients = tile
+    states, inputs, targets, firsts, gains, losses, gradients, seconds = tile
     zero = total = storage.real(0)
     for i in range(begin, end):
         x, y, first, gain = storage.widen(inputs[i]), targets[i], firsts[i], gains[i]
-        is_kept, loss, slope = states[i] == KEPT, zero, zero
+        is_kept, loss, slope, second_slope = states[i] == KEPT, zero, zero, zero
         if formula.is_builtin or is_kept:  # a user's function may not survive what is masked
-            loss, slope = formula.function(x, y, (first, *parameters[1:]))
+            loss, slope, second_slope = formula.function(x, y, (first, *parameters[1:]))
         if formula.second_gradient:
-            loss *= gain
+            seconds[i] = second_slope * gain if is_kept else zero
         losses[i] = loss = loss if is_kept else zero
         total = add_in_any_order(total, loss)
         gradients[i] = storage.narrow(slope * gain if is_kept else zero)
@@ -117,13 +117,14 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
         end = min((chunk + 1) * call.chunk, call.positions)
         for start in range(chunk * call.chunk, end, TILE):
             count = min(TILE, end - start)
-            losses, gradients = spare_losses, spare_gradients
+            values, gradients = spare_losses, spare_gradients
             if call.values:
-                losses = pointer(call.values + start * storage.real_size, real)
+                values = pointer(call.values + start * storage.real_size, real)
+            losses = spare_losses if formula.second_gradient else values
             if call.gradient.address:
                 gradients = pointer(call.gradient.address + start * storage.size, element)
             if select(call, start, count, states, weights) == 0:
-                fill(losses, count, 0)
+                fill(values, count, 0)
                 fill(gradients, count, 0)
                 continue
 
@@ -147,7 +148,8 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
                 for i in range(count):
                     gains[i] = wide_gains[i] * scale
 
-            tile = states, pointer(source, element), targets, firsts, gains, losses, gradients
+            inputs = pointer(source, element)
+            tile = states, inputs, targets, firsts, gains, losses, gradients, values
             total = 0.0
             for part in range(0, count, PART):
                 _fetch_next(call.input, start + TILE + part)
@@ -158,7 +160,7 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
                 stop = min(part + PART, count)
                 total += _apply_formula(formula, storage, part, stop, tile, parameters)
 
-            if formula.second_gradient:  # which is in the losses' place
+            if call.is_backward:
                 continue
             if is_uneven:
                 total = _weighted_sum(count, states, weights, losses)

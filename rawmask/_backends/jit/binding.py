@@ -17,20 +17,20 @@ _user_numbers = itertools.count()
 def bind(formula: Formula) -> Static:
     """Its `function` takes the record's parameters as one tuple."""
     is_builtin, count = formula.function is None, len(formula.parameters)
-    results = 2 if is_builtin else 3  # so that a user's third result is refused
     scalar: Any = (
         inline_any(formula.function) if formula.function else vars(formulas).get(formula.name)
     )
 
     @inline
-    def pointwise(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real]:
-        loss, slope = scalar(x, y, *parameters[:count])[:results]
-        return type(x)(loss), type(x)(slope)
+    def builtin(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real, Real]:
+        """The loss, and its slopes by the input and by the `second_input`."""
+        found, real = scalar(x, y, *parameters[:count]), type(x)
+        return real(found[0]), real(found[1]), real(found[-1] if len(found) > 2 else -found[1])
 
     @inline
-    def both_slopes(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real]:
-        found = scalar(x, y, *parameters[:count])
-        return found[-1] if len(found) > 2 else -found[1], found[1]
+    def users(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real, Real]:
+        loss, slope = scalar(x, y)
+        return type(x)(loss), type(x)(slope), type(x)(0)
 
     @inline
     def softmax(row: formulas.Row, parameters: tuple[Real, ...]) -> formulas.SoftmaxResult:
@@ -40,11 +40,7 @@ def bind(formula: Formula) -> Static:
     name = formula.name if is_builtin else f"user{next(_user_numbers)}"
     return Static(
         f"{name}_{''.join(str(int(x)) for x in traits.values())}",
-        function=softmax
-        if formula.kind != "pointwise"
-        else both_slopes
-        if formula.second_gradient
-        else pointwise,
+        function=softmax if formula.kind != "pointwise" else builtin if is_builtin else users,
         is_builtin=is_builtin,
         has_overlaps=formula.has_overlaps,
         transforms=bool(formula.transform),

@@ -39,7 +39,8 @@ def _evaluate(call: Record, x: Real, y: Real, first: Real, formula: Any) -> tupl
     real = type(x)
     if is_outside_domain(formula, x, y, first):
         return real(NAN), real(NAN), True
-    loss, slope = formula.function(x, y, (first, *parameters_of(call, real)[1:]))
+    loss, slope, second_slope = formula.function(x, y, (first, *parameters_of(call, real)[1:]))
+    loss = second_slope if formula.second_gradient else loss
     return loss, slope, False
 
 
