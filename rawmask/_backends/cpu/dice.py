@@ -20,7 +20,7 @@ from rawmask._backends.cpu.column_tiles import (
     OTHERS,
     STATE_SIZE,
     STRIP,
-    SUMS,
+    WEIGHTED_GAPS,
     WIDE_TILE,
     A,
     B,
@@ -28,19 +28,26 @@ from rawmask._backends.cpu.column_tiles import (
     clear_state,
     term_at,
 )
-from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
-from rawmask._backends.cpu.tiles import read_float64
+from rawmask._backends.cpu.intrinsics import (
+    add_in_any_order,
+    choose,
+    copy_bytes,
+    fill,
+    multiply_add,
+)
+from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.elementary import ONE, exp, log1p
-from rawmask._backends.jit.intrinsics import advanced, local_array, pointer, quotient
+from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer, quotient
 from rawmask._backends.jit.overlaps import softmax_gradient
 from rawmask._backends.jit.summary import partial_at
 from rawmask._problem.record import CROSS_ENTROPY, FN, FP, KEPT_WEIGHT, OVERLAPS, TP
 from rawmask._problem.shapes import MAX_DICE_CLASSES
 
 BLOCK = STRIP * MAX_DICE_CLASSES
-# In fields that Dice has no other use for: the label's probability, the others', and -log p.
-P, Q, SURPRISE = LABEL_WEIGHT, OTHER_WEIGHT, LOSS
+# In fields that Dice has no other use for: the label's probability, the others', the sum of all
+# terms less 1, and -log p.
+P, Q, EXCESS, SURPRISE = LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOSS
 
 
 @inline
@@ -54,34 +61,59 @@ def chunk_range(call: Record, chunk: int) -> tuple[int, int, int]:
 @interleaved
 def _normalise(count: int, state: Pointer) -> None:
     for i in range(min(count, WIDE_TILE)):
-        gap, others = state[MAXIMUM + i] - state[LABEL_LOGIT + i], state[OTHERS + i]
-        own = exp(-gap)
+        own, others = exp(state[LABEL_LOGIT + i] - state[MAXIMUM + i]), state[OTHERS + i]
         state[A + i] = reciprocal = ONE / (others + own)
         state[P + i], state[Q + i] = own * reciprocal, others * reciprocal
-        state[SURPRISE + i] = gap + log1p(others + (own - ONE))
+        state[EXCESS + i] = others + (own - ONE)
+
+
+@interleaved
+def _find_surprises(count: int, state: Pointer) -> None:
+    for i in range(min(count, WIDE_TILE)):
+        gap = state[MAXIMUM + i] - state[LABEL_LOGIT + i]
+        state[SURPRISE + i] = gap + log1p(state[EXCESS + i])
+
+
+@inline
+def _weigh(count: int, state: Pointer, labels: Pointer, weights: Pointer) -> tuple[float, float]:
+    """Apply the weights. Returns the sums of the cross-entropy and of the kept weights."""
+    cost = kept = 0.0
+    for i in range(min(count, WIDE_TILE)):
+        weight, is_kept = weights[i], labels[i] >= 0
+        cost = add_in_any_order(cost, choose(is_kept, weight * state[SURPRISE + i], 0))
+        kept = add_in_any_order(kept, choose(is_kept, weight, 0))
+        narrow = type(state[A])(weight)
+        state[A + i] *= narrow
+        state[P + i] *= narrow
+        state[Q + i] *= narrow
+    return cost, kept
 
 
 @inline
 def _add_overlaps(
-    call: Record, chunk: int, tile: Tile, weights: Pointer, formula: Any, storage: Any
+    call: Record, table: Pointer, tile: Tile, weights: Pointer, formula: Any, storage: Any
 ) -> None:
+    """Comparing every label with every class vectorises, where indexing by the label would not."""
     _, count, _, _, block, state, labels = tile
-    table, n, zero = field_of(call, chunk, OVERLAPS, 0), call.classes, storage.real(0)
-    for i in range(count):
-        state[A + i] *= storage.real(weights[i])
-    for i in range(count):
-        label, weight = labels[i], weights[i]
-        if label >= 0:
-            table[TP * n + label] += weight * state[P + i]
-            table[FN * n + label] += weight * state[Q + i]
-            table[CROSS_ENTROPY * n + label] += weight * state[SURPRISE + i]
-            table[KEPT_WEIGHT * n + label] += weight
-    for j in range(n):  # in the block, a label's own term is 0
-        total, terms = zero, advanced(block, j * call.tile_width)
-        for i in range(count):
-            share = state[A + i] * term_at(terms, state, i, formula)
-            total = add_in_any_order(total, share if labels[i] >= 0 else zero)
-        table[FP * n + j] += total
+    _find_surprises(count, state)
+    n, (cost, kept) = call.classes, _weigh(count, state, labels, weights)
+    table[CROSS_ENTROPY * n] += cost  # only their sums over the classes matter
+    table[KEPT_WEIGHT * n] += kept
+    for part in range(0, count, TILE):
+        for j in range(n):  # in the block, a label's own term is 0
+            tp = fp = fn = storage.real(0)
+            terms = advanced(block, j * call.tile_width)
+            for i in range(part, min(part + TILE, count)):
+                share, is_label = (
+                    state[A + i] * term_at(terms, state, i, formula),
+                    labels[i] == int32(j),
+                )
+                tp = add_in_any_order(tp, choose(is_label, state[P + i], 0))
+                fp = add_in_any_order(fp, choose(labels[i] >= 0, share, 0))
+                fn = add_in_any_order(fn, choose(is_label, state[Q + i], 0))
+            table[TP * n + j] += tp
+            table[FP * n + j] += fp
+            table[FN * n + j] += fn
 
 
 @inline
@@ -89,35 +121,39 @@ def _write_gradient(
     call: Record, of: Pointer, tile: Tile, weights: Pointer, formula: Any, storage: Any
 ) -> None:
     _, count, _, _, block, state, labels = tile
-    n = call.classes
-    fill(advanced(state, SUMS), count, 0)
-    for j in range(n):
-        of_fp, terms = of[FP * n + j], advanced(block, j * call.tile_width)
-        for i in range(count):
-            state[SUMS + i] += of_fp * term_at(terms, state, i, formula)
-    for i in range(count):
-        label, weight = max(labels[i], 0), storage.real(weights[i])
-        of_p, of_cost = of[TP * n + label] - of[FN * n + label], of[CROSS_ENTROPY * n + label]
-        rest = state[SUMS + i] * state[A + i]
-        state[B + i], at_label = softmax_gradient(state[P + i], state[Q + i], rest, of_p, of_cost)
-        state[A + i], state[LABEL_SLOPE + i] = state[A + i] * weight, at_label * weight
+    n, of_cost = call.classes, of[CROSS_ENTROPY * call.classes]
+    rests, of_ps = local_array(storage.real, STRIP), local_array(storage.real, STRIP)
+    for part in range(0, count, STRIP):  # what lies past `count` is never used
+        here = advanced(state, part)
+        for i in range(STRIP):
+            rests[i] = of_ps[i] = 0
+        for j in range(n):
+            of_fp, of_p = of[FP * n + j], of[TP * n + j] - of[FN * n + j]
+            terms = advanced(block, j * call.tile_width + part)
+            for i in range(STRIP):
+                rests[i] = multiply_add(of_fp, term_at(terms, here, i, formula), rests[i])
+                of_ps[i] = choose(labels[part + i] == int32(j), of_p, of_ps[i])
+        for i in range(STRIP):
+            rest, weight = rests[i] * here[A + i], storage.real(weights[part + i])
+            here[B + i], at_label = softmax_gradient(
+                here[P + i], here[Q + i], rest, of_ps[i], of_cost
+            )
+            here[A + i], here[LABEL_SLOPE + i] = here[A + i] * weight, at_label * weight
     write_gradient(call, tile, advanced(of, FP * n), formula, storage)
 
 
 @inline
 def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
     block, state = local_array(storage.real, BLOCK), local_array(storage.real, STATE_SIZE)
-    weights = local_array(float64, WIDE_TILE)
+    labels, weights = local_array(int32, WIDE_TILE), local_array(float64, WIDE_TILE)
     clear_state(call, state)
     fill(weights, call.tile_width, 1.0)
     for chunk in range(first, last):
         partial, (sample, begin, end) = partial_at(call, chunk), chunk_range(call, chunk)
         partial.total, partial.invalid = 0.0, 0
         for start in range(begin, end, call.tile_width):
-            count, labels = (
-                min(call.tile_width, end - start),
-                pointer(call.labels + 4 * start, int32),
-            )
+            count = min(call.tile_width, end - start)
+            copy_bytes(address_of(labels), call.labels + 4 * start, 4 * count)
             if call.sample_weight.address:
                 read_float64(call.sample_weight, start, count, weights)
             tile = Tile(start, count, False, labels, block, state, labels)
@@ -127,4 +163,6 @@ def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
                 of = advanced(pointer(call.table, storage.real), sample * OVERLAPS * call.classes)
                 _write_gradient(call, of, tile, weights, formula, storage)
             else:
-                _add_overlaps(call, chunk, tile, weights, formula, storage)
+                _add_overlaps(
+                    call, field_of(call, chunk, OVERLAPS, 0), tile, weights, formula, storage
+                )

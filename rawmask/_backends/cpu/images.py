@@ -21,9 +21,9 @@ from rawmask._backends.cpu.column_tiles import (
 )
 from rawmask._backends.cpu.intrinsics import choose, fill
 from rawmask._backends.cpu.tiles import contiguous_run, fetch_ahead
-from rawmask._backends.cpu.vector_math import RAISED_BY, raised_exp
+from rawmask._backends.cpu.vector_math import RAISED_BY, raised_exp, rough_log
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
-from rawmask._backends.jit.elementary import ONE, ZERO, log
+from rawmask._backends.jit.elementary import ONE, ZERO
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
 from rawmask._backends.jit.logits import Transform, logit_of, transform_of
 
@@ -52,10 +52,10 @@ def _exponentiate(
 
 @interleaved
 def _rescale(count: int, state: Pointer, labels: Pointer) -> bool:
-    """The others' log-sum-exp stands in for their maximum. Were all kept positions in range?"""
+    """A rough log-sum-exp stands in for the others' maximum. Were all kept slots in range?"""
     strays = int32(0)
     for i in range(min(count, WIDE_TILE)):
-        own, others = state[LABEL_LOGIT + i], log(state[OTHERS + i]) - RAISED_BY
+        own, others = state[LABEL_LOGIT + i], rough_log(state[OTHERS + i]) - RAISED_BY
         state[MAXIMUM + i] = maximum = own if own > others else others
         state[RESCALE + i] = factor = ONE / raised_exp(maximum)
         state[OTHERS + i] *= factor
@@ -66,7 +66,7 @@ def _rescale(count: int, state: Pointer, labels: Pointer) -> bool:
 
 @inline
 def scan_directly(call: Record, tile: Tile, formula: Any, storage: Any) -> bool:
-    """What `load` and `scan` do together. If it returns False, they must."""
+    """What `_load` and `_scan` do together. If it returns False, they must."""
     start, count, _, _, block, state, labels = tile
     source, step = contiguous_run(call.input, 0, start, count), call.input.step
     if source == 0 or count % STRIP:
@@ -77,6 +77,7 @@ def scan_directly(call: Record, tile: Tile, formula: Any, storage: Any) -> bool:
     for first in range(0, call.classes, STREAMS):
         last = min(first + STREAMS, call.classes)
         for i in range(0, count, STRIP):
+            fetch_ahead(call.labels + 4 * (start + count + i), 0 if first else 4 * STRIP)
             for k in range(STRIP):
                 label_logits[k], sums[k] = state[LABEL_LOGIT + i + k], 0
             for j in range(first, last):

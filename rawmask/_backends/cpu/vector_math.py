@@ -87,6 +87,12 @@ def raised_exp(x: Real) -> Real:
 
 
 @inline
+def rough_log(x: Real) -> Real:
+    """From a float32's exponent alone, so too low by up to ln 2."""
+    return float32(int32((bit_cast(x, int32) >> 23) - 127)) * float32(math.log(2))
+
+
+@inline
 def twice_atanh(s: Real, format: Any) -> Real:
     """log((1 + s) / (1 - s)), for |s| <= 1 / 3."""
     return s * horner(format.atanh_series, s * s)
