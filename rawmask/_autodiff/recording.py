@@ -37,7 +37,7 @@ def operation(*, widen: bool) -> Callable[[Callable[..., Any]], Callable[..., An
                 arguments = map(widened, operands) if widen else operands
                 value, *pullbacks = function(*arguments, **settings)
                 value = namespace(arrays[0]).asarray(value)
-                if widen:
+                if widen and any(is_half(x.dtype) for x in arrays):
                     value = _narrowed(value, arrays)
             shapes = [x.shape if is_watched(x) else None for x in inputs]
 
@@ -96,7 +96,10 @@ def widened(x: Any) -> Any:
 
 def _operands(inputs: Sequence[Any], keeps_numbers: bool) -> list[Any]:
     """Arrays in one place. Python numbers may stay numbers, which take the arrays' dtype."""
-    values = {f"operand {index}": value_of(x) for index, x in enumerate(inputs)}
+    plain = list(map(value_of, inputs))
+    if {type(x) for x in plain} - ({int, float} if keeps_numbers else set()) == {np.ndarray}:
+        return plain
+    values = {f"operand {index}": x for index, x in enumerate(plain)}
     arrays = as_arrays({name: x for name, x in values.items() if not is_scalar(x)} or values)
     neighbour = next(iter(arrays.values()))
     for name in values.keys() - arrays.keys():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from rawmask._autodiff.tape import Node
 
 
+@functools.cache
 def _operations() -> Any:
     from rawmask._autodiff import operations as _operations  # which imports this module
 

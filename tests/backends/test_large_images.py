@@ -15,9 +15,11 @@ CPU = backends.Backend("cpu", None)
 @pytest.fixture(autouse=True)
 def takes_the_shorter_way(monkeypatch):
     """Small images get it too, and a test fails if one did not."""
-    answers, is_wide = [], plan._is_wide
-    monkeypatch.setattr(plan, "WIDE_BYTES", 0)
-    monkeypatch.setattr(plan, "_is_wide", lambda *x: answers.append(is_wide(*x)) or answers[-1])
+    answers, is_large_image = [], plan._is_large_image
+    monkeypatch.setattr(plan, "LARGE_BYTES", 0)
+    monkeypatch.setattr(
+        plan, "_is_large_image", lambda *x: answers.append(is_large_image(*x)) or answers[-1]
+    )
     plan.plan_for.cache_clear()
     yield
     plan.plan_for.cache_clear()
@@ -34,9 +36,15 @@ def check(x, labels, mask, name="cross_entropy", **options):
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 128, 128), (3, 21, 131, 127), (1, 150, 128, 130)])
-@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16, np.float16])
 def test_shapes(rng, shape, dtype):
     check(*image(rng, shape, dtype))
+
+
+def test_many_equal_terms_do_not_drift(rng):
+    x, labels, mask = image(rng, (1, plan.MAX_IMAGE_CLASSES, 128, 64))
+    x[:] = x[:, :1]
+    check(x, labels, mask)
 
 
 def test_options(rng):
@@ -46,6 +54,15 @@ def test_options(rng):
     check(x, labels, mask, reduction="none", tape=True, upstream=rng.random(mask.shape))
     check(x, labels, mask, softcap=5.0)
     check(x, labels, mask, "focal_loss")
+
+
+def test_a_result_for_each_sample(rng):
+    x, labels, mask = image(rng)
+    loss = rm.cross_entropy(x, labels, mask=mask, axis=1, by_axis=0, grad=True)
+    for i in range(len(x)):
+        expected = reference.compute("cross_entropy", x[i], labels[i], mask=mask[i], axis=0)
+        assert loss.value[i] == pytest.approx(expected.value, 1e-6)
+        np.testing.assert_allclose(loss.grad[i], expected.grad, 1e-5)
 
 
 @pytest.mark.parametrize("shift", [-1000, -80, -30, -14, 50, 65, 1000])

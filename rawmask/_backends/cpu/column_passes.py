@@ -194,7 +194,7 @@ def _scan(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
 @inline
 def find_terms(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
     """Fill the block with terms, and the state with each slot's statistics."""
-    if formula.is_wide:
+    if formula.is_large_image:
         if scan_directly(call, tile, formula, storage):
             return
         fill(advanced(tile.state, RESCALE), tile.length, 1)
@@ -231,13 +231,13 @@ def _stream_gradient(
     out, step = contiguous_run(call.gradient, 0, tile.start, tile.length), call.gradient.step
     if out == 0 or (out | step) % 16 or tile.length % STRIP:
         return False
-    strip = local_array(storage.element, STRIP)
+    strip, size = local_array(storage.element, STRIP), storage.size
     for j in range(call.classes):
         terms = advanced(tile.block, j * call.tile_width)
         for part in range(0, tile.length, STRIP):
             for i in range(STRIP):
                 strip[i] = storage.narrow(_gradient_at(tile, terms, weights, j, part + i, formula))
-            stream(out + j * step + part * storage.size, strip, STRIP)
+            stream(out + j * step + part * size, strip, STRIP)
     fence()
     return True
 
@@ -245,7 +245,7 @@ def _stream_gradient(
 @inline
 def write_gradient(call: Record, tile: Tile, weights: Pointer, formula: Any, storage: Any) -> None:
     """Only Dice gives `weights`."""
-    if formula.is_wide and _stream_gradient(call, tile, weights, formula, storage):
+    if formula.is_large_image and _stream_gradient(call, tile, weights, formula, storage):
         return
     start, count, is_compact, places, block, _, _ = tile
     element, size = storage.element, storage.size
@@ -253,7 +253,7 @@ def write_gradient(call: Record, tile: Tile, weights: Pointer, formula: Any, sto
     for j in range(call.classes):
         offset, terms = j * call.gradient.step, advanced(block, j * call.tile_width)
         direct = 0 if is_compact else contiguous_run(call.gradient, offset, start, count)
-        out = pointer(direct, element) if direct else line_of(spare, 0 if formula.is_wide else j)
+        out = pointer(direct, element) if direct else line_of(spare, j)
         if formula.weighs_classes:
             weights = _weights(call, j, tile, spare_weights, formula, storage)
         ahead = _later_class(call.gradient, j, start, call.classes)

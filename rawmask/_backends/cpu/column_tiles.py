@@ -11,14 +11,13 @@ BLOCK = 2**16  # reals
 # From a class's line in the block to its transform's slopes, and to its terms times their gaps.
 SLOPES, MOMENTS, BLOCK_ROOM = range(BLOCK + 48, 4 * BLOCK, BLOCK + 48)
 STRIP = 64  # slots between requests for memory
-WIDE_TILE = 4 * TILE  # for large images, whose runs come from memory faster if they are long
 MAX_CLASSES = BLOCK // STRIP
 # Sums are taken in two levels, so that no chain of additions is long enough to drift.
 CLASSES_PER_SUM = 64
 
 # The per-slot arrays of a tile lie in one buffer. Knowing how far apart, LLVM needs no run-time
 # checks for aliasing between them.
-FIELD = WIDE_TILE + 48
+FIELD = TILE + 48
 _FIELDS = range(0, 15 * FIELD, FIELD)
 MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOWEST_WEIGHT = _FIELDS[:7]
 LOSS, A, B, LABEL_SLOPE, RESCALE, SUMS, MORE_SUMS, STATE_SIZE = _FIELDS[7:]
@@ -34,10 +33,10 @@ class Tile(NamedTuple):
     labels: Pointer  # negative where masked; for soft targets, the largest logit's class
 
 
-def tile_width(classes: int, is_wide: bool) -> int:
+def tile_width(classes: int) -> int:
     """An odd number of strips: lines a power of two apart would compete for the same cache sets."""
-    slots = min(WIDE_TILE, BLOCK // classes) if is_wide else min(TILE, BLOCK // 2 // classes)
-    return STRIP * max(slots // STRIP - 1 | 1, 1)
+    strips = min(TILE, BLOCK // 2 // classes) // STRIP
+    return STRIP * max(strips - 1 | 1, 1)
 
 
 @inline
@@ -50,4 +49,4 @@ def clear_state(call: Record, state: Pointer) -> None:
 @inline
 def term_at(terms: Pointer, state: Pointer, i: int, formula: Any) -> Real:
     """`exp(logit - maximum)`, from a class's line."""
-    return terms[i] * state[RESCALE + i] if formula.is_wide else terms[i]
+    return terms[i] * state[RESCALE + i] if formula.is_large_image else terms[i]

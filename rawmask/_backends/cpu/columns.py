@@ -24,7 +24,6 @@ from rawmask._backends.cpu.column_tiles import (
     OTHERS,
     STATE_SIZE,
     WEIGHTED_GAPS,
-    WIDE_TILE,
     A,
     B,
     Tile,
@@ -32,7 +31,7 @@ from rawmask._backends.cpu.column_tiles import (
 )
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import is_weighted, weigh
-from rawmask._backends.cpu.tiles import read_float64
+from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.cpu.transposition import GROUP
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
@@ -86,7 +85,7 @@ def _statistics(state: Pointer, i: int) -> Statistics:
 
 @interleaved
 def _evaluate(call: Record, count: int, state: Pointer, formula: Any) -> None:
-    for i in range(min(count, WIDE_TILE)):  # which tells LLVM that the fields never overlap
+    for i in range(min(count, TILE)):  # which tells LLVM that the fields never overlap
         state[LOSS + i], slope = evaluate_row(call, formula, _statistics(state, i), call.classes)
         state[A + i], state[B + i], state[LABEL_SLOPE + i] = slope.a, slope.b, slope.label
 
@@ -165,8 +164,8 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
     block, state = local_array(real, BLOCK), local_array(real, STATE_SIZE)
     if formula.transforms or formula.has_entropy:
         block = local_array(real, BLOCK_ROOM)
-    labels, places = local_array(int32, WIDE_TILE), local_array(int32, WIDE_TILE)
-    weights, gains = local_array(float64, WIDE_TILE), local_array(float64, WIDE_TILE)
+    labels, places = local_array(int32, TILE), local_array(int32, TILE)
+    weights, gains = local_array(float64, TILE), local_array(float64, TILE)
     # What is the same for all positions is written once.
     clear_state(call, state)
     fill(weights, call.tile_width, 1.0)

@@ -21,7 +21,6 @@ from rawmask._backends.cpu.column_tiles import (
     STATE_SIZE,
     STRIP,
     WEIGHTED_GAPS,
-    WIDE_TILE,
     A,
     B,
     Tile,
@@ -60,7 +59,7 @@ def chunk_range(call: Record, chunk: int) -> tuple[int, int, int]:
 
 @interleaved
 def _normalise(count: int, state: Pointer) -> None:
-    for i in range(min(count, WIDE_TILE)):
+    for i in range(min(count, TILE)):
         own, others = exp(state[LABEL_LOGIT + i] - state[MAXIMUM + i]), state[OTHERS + i]
         state[A + i] = reciprocal = ONE / (others + own)
         state[P + i], state[Q + i] = own * reciprocal, others * reciprocal
@@ -69,7 +68,7 @@ def _normalise(count: int, state: Pointer) -> None:
 
 @interleaved
 def _find_surprises(count: int, state: Pointer) -> None:
-    for i in range(min(count, WIDE_TILE)):
+    for i in range(min(count, TILE)):
         gap = state[MAXIMUM + i] - state[LABEL_LOGIT + i]
         state[SURPRISE + i] = gap + log1p(state[EXCESS + i])
 
@@ -78,7 +77,7 @@ def _find_surprises(count: int, state: Pointer) -> None:
 def _weigh(count: int, state: Pointer, labels: Pointer, weights: Pointer) -> tuple[float, float]:
     """Apply the weights. Returns the sums of the cross-entropy and of the kept weights."""
     cost = kept = 0.0
-    for i in range(min(count, WIDE_TILE)):
+    for i in range(min(count, TILE)):
         weight, is_kept = weights[i], labels[i] >= 0
         cost = add_in_any_order(cost, choose(is_kept, weight * state[SURPRISE + i], 0))
         kept = add_in_any_order(kept, choose(is_kept, weight, 0))
@@ -99,21 +98,17 @@ def _add_overlaps(
     n, (cost, kept) = call.classes, _weigh(count, state, labels, weights)
     table[CROSS_ENTROPY * n] += cost  # only their sums over the classes matter
     table[KEPT_WEIGHT * n] += kept
-    for part in range(0, count, TILE):
-        for j in range(n):  # in the block, a label's own term is 0
-            tp = fp = fn = storage.real(0)
-            terms = advanced(block, j * call.tile_width)
-            for i in range(part, min(part + TILE, count)):
-                share, is_label = (
-                    state[A + i] * term_at(terms, state, i, formula),
-                    labels[i] == int32(j),
-                )
-                tp = add_in_any_order(tp, choose(is_label, state[P + i], 0))
-                fp = add_in_any_order(fp, choose(labels[i] >= 0, share, 0))
-                fn = add_in_any_order(fn, choose(is_label, state[Q + i], 0))
-            table[TP * n + j] += tp
-            table[FP * n + j] += fp
-            table[FN * n + j] += fn
+    for j in range(n):  # in the block, a label's own term is 0
+        tp = fp = fn = storage.real(0)
+        terms = advanced(block, j * call.tile_width)
+        for i in range(count):
+            share = state[A + i] * term_at(terms, state, i, formula)
+            tp = add_in_any_order(tp, choose(labels[i] == int32(j), state[P + i], 0))
+            fp = add_in_any_order(fp, choose(labels[i] >= 0, share, 0))
+            fn = add_in_any_order(fn, choose(labels[i] == int32(j), state[Q + i], 0))
+        table[TP * n + j] += tp
+        table[FP * n + j] += fp
+        table[FN * n + j] += fn
 
 
 @inline
@@ -145,7 +140,7 @@ def _write_gradient(
 @inline
 def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
     block, state = local_array(storage.real, BLOCK), local_array(storage.real, STATE_SIZE)
-    labels, weights = local_array(int32, WIDE_TILE), local_array(float64, WIDE_TILE)
+    labels, weights = local_array(int32, TILE), local_array(float64, TILE)
     clear_state(call, state)
     fill(weights, call.tile_width, 1.0)
     for chunk in range(first, last):

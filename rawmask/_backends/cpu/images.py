@@ -16,11 +16,10 @@ from rawmask._backends.cpu.column_tiles import (
     RESCALE,
     SLOPES,
     STRIP,
-    WIDE_TILE,
     Tile,
 )
-from rawmask._backends.cpu.intrinsics import choose, fill
-from rawmask._backends.cpu.tiles import contiguous_run, fetch_ahead
+from rawmask._backends.cpu.intrinsics import choose
+from rawmask._backends.cpu.tiles import TILE, contiguous_run, fetch_ahead
 from rawmask._backends.cpu.vector_math import RAISED_BY, raised_exp, rough_log
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.elementary import ONE, ZERO
@@ -30,8 +29,8 @@ from rawmask._backends.jit.logits import Transform, logit_of, transform_of
 # With a position's largest logit between these, no sum overflows, and no term underflows that
 # would not with the maximum subtracted.
 LOWEST, HIGHEST = np.float32(-12), np.float32(60)
-STREAMS = 4  # classes that are read together, which keeps more requests in flight
-AHEAD = 8 * STRIP  # positions between a request for memory and its use
+AHEAD = 4 * STRIP  # positions between a request for memory and its use
+MAX_IMAGE_CLASSES = 256  # a longer chain of additions could drift
 
 
 @interleaved
@@ -54,7 +53,7 @@ def _exponentiate(
 def _rescale(count: int, state: Pointer, labels: Pointer) -> bool:
     """A rough log-sum-exp stands in for the others' maximum. Were all kept slots in range?"""
     strays = int32(0)
-    for i in range(min(count, WIDE_TILE)):
+    for i in range(min(count, TILE)):
         own, others = state[LABEL_LOGIT + i], rough_log(state[OTHERS + i]) - RAISED_BY
         state[MAXIMUM + i] = maximum = own if own > others else others
         state[RESCALE + i] = factor = ONE / raised_exp(maximum)
@@ -73,23 +72,16 @@ def scan_directly(call: Record, tile: Tile, formula: Any, storage: Any) -> bool:
         return False
     transform, size = transform_of(call, storage.real), storage.size
     label_logits, sums = local_array(storage.real, STRIP), local_array(storage.real, STRIP)
-    fill(advanced(state, OTHERS), count, 0)
-    for first in range(0, call.classes, STREAMS):
-        last = min(first + STREAMS, call.classes)
-        for i in range(0, count, STRIP):
-            fetch_ahead(call.labels + 4 * (start + count + i), 0 if first else 4 * STRIP)
-            for k in range(STRIP):
-                label_logits[k], sums[k] = state[LABEL_LOGIT + i + k], 0
-            for j in range(first, last):
-                x, ahead = source + j * step + i * size, AHEAD * size
-                if i + AHEAD >= count:  # on to the next classes, or to the next tile's first
-                    is_last = j + STREAMS >= call.classes
-                    ahead += -first * step if is_last else STREAMS * step - count * size
-                fetch_ahead(x + ahead, STRIP * size)
-                terms = advanced(block, j * call.tile_width + i)
-                strip = terms, advanced(labels, i), label_logits, sums
-                _exponentiate(pointer(x, storage.element), j, strip, transform, formula, storage)
-            for k in range(STRIP):
-                state[LABEL_LOGIT + i + k] = label_logits[k]
-                state[OTHERS + i + k] += sums[k]
+    for i in range(0, count, STRIP):
+        fetch_ahead(call.labels + 4 * (start + count + i), 4 * STRIP)
+        for k in range(STRIP):
+            label_logits[k] = sums[k] = 0
+        for j in range(call.classes):
+            x = source + j * step + i * size
+            fetch_ahead(x + AHEAD * size, STRIP * size)
+            terms = advanced(block, j * call.tile_width + i)
+            strip = terms, advanced(labels, i), label_logits, sums
+            _exponentiate(pointer(x, storage.element), j, strip, transform, formula, storage)
+        for k in range(STRIP):
+            state[LABEL_LOGIT + i + k], state[OTHERS + i + k] = label_logits[k], sums[k]
     return _rescale(count, state, labels)

@@ -4,8 +4,9 @@ import functools
 from typing import NamedTuple
 
 from rawmask._backends.cpu import columns, count, dice, pairs, pointwise, rows, sigmoid_dice
-from rawmask._backends.cpu.column_tiles import MAX_CLASSES, WIDE_TILE, tile_width
+from rawmask._backends.cpu.column_tiles import MAX_CLASSES, tile_width
 from rawmask._backends.cpu.compiler import Compiled, compiled
+from rawmask._backends.cpu.images import MAX_IMAGE_CLASSES
 from rawmask._backends.cpu.storage import STORAGES
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.rounding import divide_up, round_up
@@ -16,7 +17,7 @@ CHUNK_ELEMENTS = 2**16  # at least this many share a partial sum
 TERMS_PER_ENTRY = 32  # of a chunk's table, which so takes about a byte a position
 MAX_CHUNKS = 2**14
 FRESH_BYTES = 2**25  # glibc takes an allocation of this size from the system, already zeroed
-WIDE_BYTES = 2**24  # an image of this size and its gradient do not stay in the cache
+LARGE_BYTES = 2**24  # an image of this size and its gradient do not stay in the cache
 
 
 class Chunks(NamedTuple):
@@ -33,16 +34,17 @@ class Chunks(NamedTuple):
         return cls(size, divide_up(positions, size), positions * elements_each)
 
 
-def _is_wide(problem: Problem, size: int) -> bool:
-    """Is it a large image, with long runs of each class, that `images.py` can scan?"""
+def _is_large_image(problem: Problem, size: int) -> bool:
+    """With long runs of each class, and a formula that `images.py` serves."""
     formula, layout = problem.formula, problem.layouts["input"]
     return (
         formula.has_labels
         and not (formula.weighs_classes or formula.has_entropy)
         and problem.real.itemsize == 4
-        and size * problem.classes * problem.dtype.itemsize >= WIDE_BYTES
+        and problem.classes <= MAX_IMAGE_CLASSES
+        and size * problem.classes * problem.dtype.itemsize >= LARGE_BYTES
         and layout.strides[-1] == problem.dtype.itemsize
-        and (size, *layout.inner_sizes)[-1] >= 4 * WIDE_TILE
+        and (size, *layout.inner_sizes)[-1] >= 8 * TILE
     )
 
 
@@ -63,12 +65,12 @@ class CpuPlan:
         ):
             self.loop, width = rows.rows, 1
         else:  # a short row alone does not fill the vectors
-            is_wide = _is_wide(problem, size)
+            is_large_image = _is_large_image(problem, size)
             self.loop = dice.dice if formula.has_overlaps else columns.columns
-            width = tile_width(classes, is_wide)
+            width = tile_width(classes)
             needs_every_slot = formula.by_index or formula.has_entropy or formula.has_overlaps
-            compacts = formula.has_labels and not (is_wide or needs_every_slot)
-            self.flags = {"is_wide": is_wide, "compacts": compacts}
+            compacts = formula.has_labels and not (is_large_image or needs_every_slot)
+            self.flags = {"is_large_image": is_large_image, "compacts": compacts}
         sequence = size // sequences if sequences and size else TILE
         least = TERMS_PER_ENTRY * problem.table[1] if problem.table else 0
         self.counting = Chunks.of(size, 1, sequence, least)

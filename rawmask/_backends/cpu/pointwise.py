@@ -27,7 +27,7 @@ from rawmask._problem.record import DROPPED, KEPT
 
 @inline
 def _fetch_next(operand: Record, position: int) -> None:
-    if operand.axes == 1 and operand.strides[0] == operand.itemsize:
+    if operand.address and operand.axes == 1 and operand.strides[0] == operand.itemsize:
         fetch_ahead(operand.address + position * operand.itemsize, PART * operand.itemsize)
 
 
@@ -155,6 +155,7 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
                 _fetch_next(call.input, start + TILE + part)
                 _fetch_next(call.target, start + TILE + part)
                 _fetch_next(call.mask, start + TILE + part)
+                _fetch_next(call.gradient, start + TILE + part)
                 if formula.positive_parameter:
                     _fetch_next(call.parameter, start + TILE + part)
                 stop = min(part + PART, count)

@@ -25,7 +25,7 @@ from rawmask._backends.cpu.intrinsics import convert, copy_bytes, fill, prefetch
 from rawmask._backends.jit import Pointer, Record, inline
 from rawmask._backends.jit.conversions import bfloat16_value
 from rawmask._backends.jit.elementary import float16_value
-from rawmask._backends.jit.intrinsics import OPERAND, address_of, advanced, local_array, pointer
+from rawmask._backends.jit.intrinsics import OPERAND, address_of, local_array, pointer
 from rawmask._backends.jit.operands import locate, quotient
 from rawmask._problem.record import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED
 
@@ -136,10 +136,7 @@ def to_float64(operand: Record, source: int, count: int, out: Pointer) -> None:
 
 @shared(types.void(OPERAND, int64, int64, types.CPointer(float64)))
 def read_float64(operand: Record, start: int, count: int, out: Pointer) -> None:
-    for done in range(0, count, TILE):
-        length = min(TILE, count - done)
-        source = gather(operand, 0, start + done, length, local_array(uint64, TILE))
-        to_float64(operand, source, length, advanced(out, done))
+    to_float64(operand, gather(operand, 0, start, count, local_array(uint64, TILE)), count, out)
 
 
 @inline

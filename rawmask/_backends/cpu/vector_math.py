@@ -10,6 +10,7 @@ from numba.extending import overload
 
 from rawmask._backends.cpu.intrinsics import multiply_add
 from rawmask._backends.jit import INLINED, Real, Static, elementary, inline
+from rawmask._backends.jit.cpu_internals import processor_features
 from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, TWO, ZERO
 from rawmask._backends.jit.intrinsics import bit_cast
 
@@ -37,6 +38,9 @@ def _float_format(
         # There, 2**n has the bits of 0.
         underflow=number(math.log(info.smallest_normal) - (1 + power) * math.log(2)),
         log2_e=number(1 / math.log(2)),
+        # A fused product is not rounded. What ln 2 loses is nearly the same for similar terms.
+        reduces_once=power != 0 and "+fma" in processor_features().split(","),
+        ln2=number(math.log(2)),
         ln2_high=number(ln2_high),
         ln2_low=number(-2.1219444005469058277e-4),
         exp_series=tuple(number(x) for x in reversed(exp)),
@@ -75,7 +79,10 @@ def polynomial_exp(x: Real, format: Any) -> Real:
     x = format.underflow if x < format.underflow else x
     rounded = multiply_add(x, format.log2_e, format.rounder)
     n = rounded - format.rounder
-    r = multiply_add(n, -format.ln2_low, multiply_add(n, -format.ln2_high, x))
+    if format.reduces_once:
+        r = multiply_add(n, -format.ln2, x)
+    else:
+        r = multiply_add(n, -format.ln2_low, multiply_add(n, -format.ln2_high, x))
     exponent = format.integer(bit_cast(rounded, format.integer) << format.mantissa_bits)
     return horner(format.exp_series, r) * bit_cast(exponent, format.real)
 
@@ -89,7 +96,7 @@ def raised_exp(x: Real) -> Real:
 @inline
 def rough_log(x: Real) -> Real:
     """From a float32's exponent alone, so too low by up to ln 2."""
-    return float32(int32((bit_cast(x, int32) >> 23) - 127)) * float32(math.log(2))
+    return float32(int32((bit_cast(x, int32) >> 23) - 127)) * _RAISED.ln2
 
 
 @inline
