@@ -73,6 +73,14 @@ def test_logits_near_and_past_the_range(rng, shift):
     check(x, labels, mask, reduction="none", tape=True, upstream=np.ones(mask.shape))
 
 
+def test_one_huge_logit_among_ordinary_ones(rng):
+    """Unchecked, the exponent's bits would wrap round to those of an ordinary number."""
+    x, labels, mask = image(rng)
+    for row, logit in enumerate((70, 90, 180, 355, 532, 1e4, 3e38)):
+        x[0, 2, 16 * row, 0], labels[0, 16 * row, 0], mask[0, 16 * row, 0] = logit, 0, True
+    check(x, labels, mask, reduction="none", tape=True, upstream=np.ones(mask.shape))
+
+
 def test_certain_and_impossible_classes(rng):
     x, labels, mask = image(rng)
     gaps = rng.choice([-60, -20, 20, 40], labels.shape)[:, None]
