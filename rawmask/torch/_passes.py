@@ -12,11 +12,12 @@ from torch import Tensor
 from rawmask._arrays.errors import BackendError, DataError, warn
 from rawmask._backends import Backend, choose_backend, saved_arrays
 from rawmask._losses import tables
+from rawmask._losses.backward import with_second_gradient
 from rawmask._losses.calls import REFUSALS, named, warn_of_traps
 from rawmask._losses.layer import FACTORS
 from rawmask._losses.linear_call import LinearCall
 from rawmask._problem.call import Call, Described, describe
-from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Formula, Task, task_for, variant
+from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Formula, Task, task_for
 from rawmask._problem.options import VALUE_OPTIONS, Settings, check_options
 from rawmask._problem.record import INDEX_FIELDS, MAX_AXES, OVERLAPS, STATS, TOTAL, WORD_OF
 from rawmask.torch import _bridge as bridge
@@ -157,8 +158,7 @@ class LossOnTensors:
             tensors[formula.second_input or ""],
             input.new_empty(input.shape, dtype=real_dtype(input.dtype)),
         )
-        task = task._replace(formula=variant(formula, second_gradient=True))
-        gradient = self._gradient(task, tensors, saved | {"values": values})
+        gradient = self._gradient(with_second_gradient(task), tensors, saved | {"values": values})
         return [gradient, values.sum_to_size(second.shape).to(second.dtype)]
 
     def _gradient(self, task: Task, tensors: Tensors, saved: Tensors) -> Tensor:

@@ -29,6 +29,11 @@ def test_the_overridden_methods_exist(subclass):
     assert not [name for name in methods if not hasattr(base, name)]
 
 
+def test_the_other_replaced_names_exist():
+    assert hasattr(cpu_internals.cpu_target.typing_context, "resolve_function_type")
+    assert hasattr(cpu_internals.typed_passes.NativeLowering, "lowering_class")
+
+
 @pytest.mark.parametrize("bounds", [(0, 0, 1), (5, 2, 1), (-3, 4, 1), (2, 11, 3), (2, 12, 3)])
 def test_a_range_counts_as_in_python(bounds):
     def digits(start, stop, step):

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from rawmask._backends.cpu.intrinsics import fill
 from rawmask._backends.cpu.tiles import TILE
+from rawmask._backends.cpu.transposition import PITCH
 from rawmask._backends.jit import Pointer, Real, Record, inline
 from rawmask._backends.jit.intrinsics import advanced
 
@@ -17,8 +18,7 @@ CLASSES_PER_SUM = 64
 
 # The per-slot arrays of a tile lie in one buffer. Knowing how far apart, LLVM needs no run-time
 # checks for aliasing between them.
-FIELD = TILE + 48
-_FIELDS = range(0, 15 * FIELD, FIELD)
+_FIELDS = range(0, 15 * PITCH, PITCH)
 MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOWEST_WEIGHT = _FIELDS[:7]
 LOSS, A, B, LABEL_SLOPE, RESCALE, SUMS, MORE_SUMS, STATE_SIZE = _FIELDS[7:]
 
@@ -42,7 +42,7 @@ def tile_width(classes: int) -> int:
 @inline
 def clear_state(call: Record, state: Pointer) -> None:
     length = min(call.tile_width, call.positions + STRIP)
-    for field in range(0, STATE_SIZE, FIELD):
+    for field in range(0, STATE_SIZE, PITCH):
         fill(advanced(state, field), length, field == LABEL_WEIGHT)
 
 

@@ -222,10 +222,8 @@ def scan(
 def write_gradient(call: Record, visit: Visit, slope: Slope, formula: Any, storage: Any) -> None:
     row, label, classes, terms, upcoming = visit
     element, size, step = storage.element, storage.size, call.gradient.step
-    gradient, (_, label_slope) = (
-        locate(call.gradient, row),
-        _label_logit(call, visit, formula, storage),
-    )
+    gradient = locate(call.gradient, row)
+    _, label_slope = _label_logit(call, visit, formula, storage)
     spare, spare_weights = local_array(element, TILE), local_array(float64, SPARE)
     for start in range(0, call.classes, TILE):
         count = min(TILE, call.classes - start)
