@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),)
 
-.PHONY: demo test test-all lint examples examples-lm bench clean
+.PHONY: demo test test-all test-real-cupy lint examples examples-lm bench clean
 
 demo: $(VENV)/with-core
 	$(BIN)/python examples/next_character.py
@@ -16,6 +16,12 @@ test: $(VENV)/with-test$(if $(filter 12,$(CUDA)),-cuda12)
 
 test-all:
 	$(MAKE) test ARGS="--all $(ARGS)"
+
+# It has an environment of its own, because it needs PyTorch's CUDA build and that build's toolkit.
+test-real-cupy:
+	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-test-real-cupy
+	$(VENV)-cuda/bin/python -m tests.real_cupy -m pytest -n auto --maxprocesses 8 --dist worksteal \
+	    -q -rs --hardware $(ARGS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -36,7 +42,7 @@ bench: $(VENV)/with-bench
 	$(BIN)/python -m bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) $(VENV)-cuda build
 
 $(VENV)/with-core: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

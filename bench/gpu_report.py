@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench import report
-from rawmask._arrays.device import get_device
+from rawmask._arrays.device import working_device
 from rawmask._arrays.errors import BackendError
 
 ROOT = Path(__file__).parents[1]
@@ -32,18 +32,21 @@ class Step(NamedTuple):
     seconds: float
 
 
-def steps(out: Path, rehearsal: bool) -> list[Step]:
+def steps(out: Path, has_cupy: bool, rehearsal: bool) -> list[Step]:
     """In order of importance. With the report, the JSON and the plot, that makes 8 files."""
     bench = [sys.executable, "-m", "bench", "--out", str(out)]
+    bench += ["--backend", "cupy", "numba-cuda"] * has_cupy
+    pytest = [*PYTEST, *["--hardware"] * has_cupy]
+    streams = [*pytest, "tests/arrays/test_streams.py"]
     if rehearsal:
-        streams = ["-k", "pointwise and cupy"]
-        tests = [*PYTEST, "tests/losses/test_reported_faults.py", "-k", "micro-batch"]
+        streams += ["-k", "pointwise and cupy"]
+        tests = [*pytest, "tests/losses/test_reported_faults.py", "-k", "micro-batch"]
         bench += ["--shape", "64", "500", "--kept", "1", "0.5", "--rounds", "2", "--peers"]
+        bench += ["torch", "cupy"] * has_cupy
     else:
-        streams = ["--hardware"]
-        tests = [*PYTEST, "--hardware", "--ignore=tests/arrays/test_streams.py"]
+        tests = [*pytest, "--ignore=tests/arrays/test_streams.py"]
         tests += ["-n", str(min(12, os.cpu_count() or 1))] if find_spec("xdist") else []
-        bench += ["--backend", "cupy", "numba-cuda", "--rounds", "5"]
+        bench += ["--rounds", "5"]
     sanitizer = shutil.which("compute-sanitizer")
     checked = [
         *PYTEST,
@@ -53,7 +56,7 @@ def steps(out: Path, rehearsal: bool) -> list[Step]:
         "classes_on_an_outer_axis or very_long or backward",
     ]
     return [
-        Step("graphs-and-streams", [*PYTEST, "tests/arrays/test_streams.py", *streams], 70),
+        Step("graphs-and-streams", streams, 70),
         Step("tests", tests, 170),
         Step("benchmark", bench, 170),
         Step(
@@ -90,18 +93,16 @@ def run(step: Step, log: Path, seconds: float) -> str:
     return "passed" if status == 0 else f"failed with status {status}"
 
 
-def write_report(out: Path, environment: dict[str, object], outcomes: list[list[str]]) -> None:
-    title = (
-        "GPU report"
-        if "gpu" in environment
-        else "Rehearsal without a GPU: no GPU result is in here"
-    )
+def write_report(
+    out: Path, environment: dict[str, object], outcomes: list[list[str]], rehearsal: bool
+) -> None:
+    title = "Rehearsal without a GPU: no GPU result is in here" if rehearsal else "GPU report"
     parts = [f"# {title}", f"```\n{json.dumps(environment, indent=1)}\n```"]
     parts.append(report.markdown([["Step", "Outcome", "Seconds"], *outcomes]))
     with contextlib.suppress(OSError, ValueError):
         saved = out / ("gpu.json" if "gpu" in environment else "cpu.json")
         results = json.loads(saved.read_text())["results"]
-        parts += map(report.details, results)
+        parts += () if report.gpu_is_emulated() else map(report.details, results)
     (out / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
@@ -109,23 +110,26 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m bench.gpu_report", description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="folder for the results")
     out = parser.parse_args(arguments).out.resolve()
-    deadline, rehearsal = time.monotonic() + TOTAL_SECONDS, False
+    deadline, has_cupy = time.monotonic() + TOTAL_SECONDS, True
     try:
-        get_device()
+        working_device()
     except BackendError as error:
-        rehearsal = True
+        has_cupy = False
         print(f"Rehearsing on the CPU and the emulator, because {error}")
+    if report.gpu_is_emulated():
+        print("Rehearsing on an emulated GPU. Its times say nothing about a real one.")
+    rehearsal = not has_cupy or report.gpu_is_emulated()
     out.mkdir(parents=True, exist_ok=True)
-    (out / ("cpu.json" if rehearsal else "gpu.json")).unlink(missing_ok=True)  # an earlier run's
+    (out / ("gpu.json" if has_cupy else "cpu.json")).unlink(missing_ok=True)  # an earlier run's
 
-    environment, outcomes = report.environment(on_gpu=not rehearsal), []
-    for step in steps(out, rehearsal):
+    environment, outcomes = report.environment(on_gpu=has_cupy), []
+    for step in steps(out, has_cupy, rehearsal):
         began = time.monotonic()
         print(f"{step.name} ... ", end="", flush=True)
         outcome = run(step, out / f"{step.name}.log", min(step.seconds, deadline - began))
         print(outcome)
         outcomes.append([step.name, outcome, f"{time.monotonic() - began:.0f}"])
-        write_report(out, environment, outcomes)
+        write_report(out, environment, outcomes, rehearsal)
     print(f"Wrote {out / 'report.md'}")
     return int(any(outcome.startswith(("failed", "stopped")) for _, outcome, _ in outcomes))
 

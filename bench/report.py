@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import platform
 import re
+import sys
 from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,11 @@ from bench.measure import Result
 _PACKAGES = (
     r"numpy|numba.*|ml.dtypes|torch|triton|jax|optax|cupy.*|liger.kernel|quack.*|cut.cross.entropy"
 )
+
+
+def gpu_is_emulated() -> bool:
+    """Is it the one of `tests.real_cupy`, whose times mean nothing?"""
+    return "tests.real_cupy" in sys.modules
 
 
 def environment(on_gpu: bool) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 import rawmask as rm
 from bench.measure import GpuClock
-from bench.report import markdown
+from bench.report import gpu_is_emulated, markdown
 from rawmask._arrays.device import Array, Program, get_device
 from rawmask._arrays.dtypes import FLOAT32
 from rawmask._backends.gpu import cpp
@@ -94,7 +94,7 @@ def time_on_gpu(rung: str, clock: Any) -> str:
 def main() -> None:
     try:
         get_device()
-        clock = GpuClock()
+        clock = None if gpu_is_emulated() else GpuClock()
     except rm.BackendError:
         clock = None
     lines = [

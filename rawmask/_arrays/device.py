@@ -21,7 +21,7 @@ INSTALL_ADVICE = (
 )
 NVRTC_OPTIONS = ("--std=c++17", "--generate-line-info")
 STATIC_SHARED = 1024  # bytes of shared memory that are set aside for the reductions
-LEGACY_STREAM = 1  # the default stream's own handle; CuPy may take 0 for the per-thread one
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the default streams' handles; 0 may stand for either
 _ALREADY_THERE = nullcontext()
 _CUDA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 
@@ -47,7 +47,8 @@ class CupyDevice:
         self.current = cupy.cuda.runtime.getDevice
         self._properties: dict[int, Properties] = {}
         self._functions: dict[tuple[int, Program], Any] = {}
-        self._held: deque[tuple[Any, object]] = deque()
+        self._held: deque[tuple[Any, Array]] = deque()  # with the event that frees each
+        self._dropped_in_capture: deque[tuple[Array, list[Any]]] = deque()
 
     def beside(self, array: Array) -> AbstractContextManager[Any]:
         """Make the GPU that holds `array` the current one."""
@@ -93,22 +94,33 @@ class CupyDevice:
         """To another library's memory, which lives as long as `owner` does."""
         return self.cuda.MemoryPointer(self.cuda.UnownedMemory(address, size, owner, index), 0)
 
-    def hold(self, array: Array, stream: Any) -> None:
-        """Keep `array` until what is now queued on `stream` and on the current one has run."""
+    def hold(self, array: Array, *streams: Any) -> None:
+        """Keep `array` until what is now queued on `streams` and on the current one has run."""
         with array.device:
-            for queue in {x.ptr: x for x in (stream, self.cuda.get_current_stream())}.values():
-                if not queue.is_capturing():  # a graph's arrays are the caller's to keep
-                    self._held.append((queue.record(self.cuda.Event(disable_timing=True)), array))
+            queues = list({x.ptr: x for x in (*streams, self.cuda.get_current_stream())}.values())
+            if any(map(self.is_capturing, queues)):  # no event can mark the work before a capture
+                self._dropped_in_capture.append((array, queues))
+                return
+            for queue in queues:
+                self._held.append((queue.record(self.cuda.Event(disable_timing=True)), array))
 
     def release_finished(self) -> None:
-        if self._held and not self.cuda.get_current_stream().is_capturing():
+        if (self._held or self._dropped_in_capture) and not self.is_capturing():
             with suppress(IndexError):  # another thread got there first
-                for _ in range(len(self._held)):
-                    event, owner = self._held.popleft()
+                for _ in range(len(self._dropped_in_capture)):
+                    array, queues = self._dropped_in_capture.popleft()
+                    self.hold(array, *queues)
+                for _ in range(0 if self._dropped_in_capture else len(self._held)):
+                    event, array = self._held.popleft()
                     if not event.done:
-                        self._held.append((event, owner))
+                        self._held.append((event, array))
 
     # Streams
+
+    def is_capturing(self, stream: Any = None) -> bool:
+        """The legacy stream never is, and asking it during another's capture is an error."""
+        stream = stream or self.cuda.get_current_stream()
+        return stream.ptr > LEGACY_STREAM and stream.is_capturing()
 
     def stream(self, handle: int) -> Any:
         """Another library's stream."""
@@ -138,7 +150,13 @@ class CupyDevice:
     def _load(self, program: Program) -> Any:
         properties, driver = self.properties(), self.cuda.driver
         if program.language == "cuda":
-            function = self.xp.RawKernel(program.code, program.name, NVRTC_OPTIONS).kernel
+            try:
+                function = self.xp.RawKernel(program.code, program.name, NVRTC_OPTIONS).kernel
+            except (RuntimeError, ImportError) as error:  # it lacks NVRTC, or CUDA's headers
+                reason = str(error).partition("\n")[0].partition(". ")[0]
+                raise BackendError(
+                    f"CuPy is installed but cannot compile ({reason}). {INSTALL_ADVICE}"
+                ) from error
         else:
             module = self.cuda.Module()
             module.load(link_cubin(program.code, properties.architecture))
@@ -189,6 +207,12 @@ def get_device() -> CupyDevice:
     if _device is None:
         _device = CupyDevice(_import_cupy())
     return _device
+
+
+def working_device() -> CupyDevice:
+    """Like `get_device`, but it also tries the compiler, and so sets up the current GPU."""
+    get_device()._load(Program("probe", "cuda", 'extern "C" __global__ void probe() {}'))
+    return get_device()
 
 
 def _import_cupy() -> Any:

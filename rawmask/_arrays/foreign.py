@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rawmask._arrays.device import Array, get_device
+from rawmask._arrays.device import LEGACY_STREAM, PER_THREAD_STREAM, Array, get_device
 from rawmask._arrays.dtypes import named_dtype
 from rawmask._arrays.errors import BackendError
 
@@ -18,6 +18,7 @@ _UNSIGNED, _BFLOAT = 1, 4  # DLDataTypeCode
 # Where a capsule keeps `dtype.code`: 20 bytes into its DLTensor.
 _TYPE_CODE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 32 + 20}
 _FLAGS_OFFSET, _READ_ONLY = 24, 1  # of a versioned capsule
+_UNORDERED = -1  # as DLPack's stream
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -38,6 +39,10 @@ class _Offer:
         return self.tensor.__dlpack_device__()
 
     def __dlpack__(self, **request: Any) -> Any:
+        if request.get("stream") and get_device().is_capturing():
+            request["stream"] = _UNORDERED  # a graph cannot wait for work outside it
+        elif request.get("stream") == PER_THREAD_STREAM:  # which PyTorch refuses
+            request["stream"] = LEGACY_STREAM  # for which the per-thread stream waits
         capsule = self.tensor.__dlpack__(**request)
         name = _capsule_name(capsule)
         start = _capsule_pointer(capsule, name)
@@ -73,6 +78,8 @@ class Loan:
         """Order the library's later work, which may read or overwrite the array, after ours."""
         device = get_device()
         with self.imported.device:
+            if device.is_capturing():  # that would draw the library's stream into the graph
+                return
             if library := _library_of(self.value):
                 library.from_dlpack(self.imported)  # which is how DLPack asks for that
             elif stream := _stream_of(self.value):
@@ -144,7 +151,7 @@ def _from_cuda_array_interface(value: Any) -> Loan:
     device.release_finished()
     unordered = SimpleNamespace(__cuda_array_interface__=interface | {"stream": None}, owner=value)
     array = device.xp.asarray(unordered)
-    if stream := _stream_of(value):
-        with array.device:
+    with array.device:
+        if (stream := _stream_of(value)) and not device.is_capturing():
             device.cuda.get_current_stream().wait_event(device.stream(stream).record())
     return Loan(value, array, is_read_only=interface["data"][1])

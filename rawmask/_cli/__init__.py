@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from rawmask._arrays.device import get_device
+from rawmask._arrays.device import working_device
 from rawmask._arrays.errors import BackendError
 from rawmask._backends import load_backend
 from rawmask._cli.evaluation import evaluate_files
@@ -194,7 +194,7 @@ def _availability(name: str) -> str:
 
         return f"available, {numba.config.NUMBA_NUM_THREADS} threads"
     try:
-        gpu = get_device().properties()
+        gpu = working_device().properties()
         load_backend(name)
     except BackendError as error:
         return f"unavailable: {in_flags(error)}"

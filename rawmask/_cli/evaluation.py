@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 import rawmask as rm
-from rawmask._arrays.device import get_device
+from rawmask._arrays.device import working_device
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, arithmetic_dtype
 from rawmask._arrays.placement import float_dtype
 from rawmask._cli.dataset import Dataset
@@ -49,7 +49,7 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
     }
     formula, is_linear = CATALOGUE[loss], "linear_weight" in flags
     _check_flags(loss, flags, paths)
-    backend = flags.pop("backend", None) or _best_backend()
+    backend = _usable_backend(flags.pop("backend", None))
     reducing = {name: flags.pop(name) for name in _REDUCING if name in flags}
     settings = check_options(reducing | {"grad": "grad" in paths}, ALL_OPTIONS, {})
     files = {name: x for name, x in flags.items() if isinstance(x, str)}
@@ -117,12 +117,15 @@ def _check_flags(loss: str, flags: dict[str, Any], paths: dict[str, str]) -> Non
         raise ValueError("--grad-scale needs --grad FILE.npy.")
 
 
-def _best_backend() -> str:
+def _usable_backend(wanted: str | None) -> str:
     try:
-        get_device()
+        if wanted != "cpu":
+            working_device()
     except rm.BackendError:
+        if wanted:
+            raise
         return "cpu"
-    return "cupy"
+    return wanted or "cupy"
 
 
 def _read_whole(arrays: dict[str, StoredArray], shards: Shards) -> dict[str, np.ndarray]:

@@ -1,104 +1,143 @@
-"""Other libraries' GPU arrays, other streams and other devices, under the emulator."""
+"""Other libraries' GPU arrays, passed to rawmask itself. Each library has a stream of its own."""
+
+import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import rawmask as rm
 from rawmask._arrays.device import get_device
-from tests import backends
-from tests.emulator import emulated_gpu
-from tests.emulator.foreign import ImmutableArray, NumbaArray, Tensor
-from tests.reference import compute
-from tests.table import CROSS_ENTROPY
+from tests.arrays.test_hardware import EXPECTED, X, Y, assert_right, keep_busy
 
-pytestmark = pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
-(X, Y), _ = CROSS_ENTROPY.sample(np.random.default_rng(0), (12,))
-EXPECTED = compute("cross_entropy", X, Y)
+pytestmark = pytest.mark.hardware
 
 
-@pytest.fixture(params=[False, True], ids=["legacy stream", "per-thread stream"])
-def gpu(request):
-    with emulated_gpu(per_thread_default_stream=request.param) as gpu:
-        Tensor.stream = gpu.cupy.cuda.Stream(non_blocking=True)
-        yield gpu
+@pytest.fixture(params=["torch", "numba", "immutable"])
+def foreign(request, cupy):
+    """Makes an array that is still being computed. Its memory is reused once it is dropped."""
+    if request.param == "torch":
+        torch = request.getfixturevalue("torch")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            yield lambda host: torch.tensor(host).clone()
+        return
+    stream = cupy.cuda.Stream(non_blocking=True)
+
+    def make(host):
+        with stream:
+            array = cupy.asarray(host).copy()
+            if request.param == "numba":
+                interface = array.__cuda_array_interface__
+                return SimpleNamespace(__cuda_array_interface__=interface, owner=array)
+
+        def export(**request):  # as JAX's capsules, this has no version
+            with stream:
+                return array.__dlpack__(stream=request["stream"])
+
+        return SimpleNamespace(__dlpack__=export, __dlpack_device__=array.__dlpack_device__)
+
+    yield make
 
 
-def numba_array(gpu, host):
-    return NumbaArray(gpu, host, Tensor.stream)
-
-
-@pytest.mark.parametrize("foreign", [Tensor, ImmutableArray, numba_array])
-def test_a_temporary_outlives_the_kernels_that_read_it(gpu, foreign):
-    loss = rm.cross_entropy(foreign(gpu, X), foreign(gpu, Y))
-    _, gradient = rm.value_and_grad(lambda x: rm.cross_entropy(x * 1, gpu.array(Y)))(
-        foreign(gpu, X)
-    )
-    weight = rm.denominator(foreign(gpu, Y))
-    assert gpu.host_reads == 0
-    Tensor.stream.synchronize()  # the library frees what it can
-    np.testing.assert_allclose(float(loss), EXPECTED.value, rtol=1e-5)
-    np.testing.assert_allclose(gpu.numpy(gradient), EXPECTED.grad, atol=1e-6)
-    assert gpu.numpy(weight) == 12
+def test_a_temporary_outlives_the_kernels_that_read_it(cupy, foreign):
+    y = cupy.asarray(Y)
+    keep_busy(cupy)
+    loss = rm.cross_entropy(foreign(X), foreign(Y))
+    _, gradient = rm.value_and_grad(lambda x: rm.cross_entropy(x * 1, y))(foreign(X))
+    weight = rm.denominator(foreign(Y))
+    others = [foreign(np.zeros_like(x)) for x in (X, Y) * 4]  # which take any free memory
+    assert_right(loss, gradient)
+    assert weight == EXPECTED.count and others
     assert not get_device()._held
 
 
-def test_a_library_that_can_wait_gets_its_memory_back_at_once(gpu):
-    rm.cross_entropy(Tensor(gpu, X), Tensor(gpu, Y))
+def test_a_library_that_can_wait_gets_its_memory_back_at_once(torch):
+    float(rm.cross_entropy(torch.tensor(X), torch.tensor(Y)))
+    rm.cross_entropy(torch.tensor(X), torch.tensor(Y))
     assert not get_device()._held
 
 
-@pytest.mark.parametrize("foreign", [Tensor, numba_array])
-def test_the_librarys_next_work_comes_after_the_loss(gpu, foreign):
-    x, out = foreign(gpu, X), foreign(gpu, np.zeros_like(X))
-    loss = rm.cross_entropy(x, gpu.array(Y), grad_out=out)
-    with Tensor.stream:
-        x.array[...] = 0
-        seen = out.array.copy().get()
-    np.testing.assert_allclose(seen, EXPECTED.grad, atol=1e-6)
-    np.testing.assert_allclose(float(loss), EXPECTED.value, rtol=1e-5)
-
-
-def test_an_immutable_array_is_no_grad_out(gpu):
-    x = ImmutableArray(gpu, X)
-    with pytest.raises(ValueError, match="grad_out is read-only"):
-        rm.cross_entropy(x, gpu.array(Y), grad_out=x)
-
-
-def test_a_numba_array_stays_on_the_gpu(gpu):
-    mask = rm.length_mask(numba_array(gpu, np.array([1, 2])), 2)
-    assert gpu.host_reads == 0 and gpu.numpy(mask).tolist() == [[True, False], [True, True]]
-
-
-def test_float_waits_for_the_stream_that_computes_the_loss(gpu):
-    with Tensor.stream:
-        loss = rm.cross_entropy(gpu.array(X), gpu.array(Y))
-    np.testing.assert_allclose(float(loss), EXPECTED.value, rtol=1e-5)
-
-
-def test_everything_works_on_the_arrays_device(gpu):
-    with gpu.cupy.cuda.Device(1):
-        x, y, w, nothing = map(gpu.array, (X, Y, np.eye(7, dtype="f4"), np.zeros((2, 0))))
-
-    def objective(x, w, unused):
-        logits = rm.where(x.value, rm.stack(list(x)), 0)
-        return rm.cross_entropy(logits, y) + rm.linear_cross_entropy(x, w, y, max_kept=12)
-
-    loss, gradients = rm.value_and_grad(objective, (0, 1, 2))(x, w, x)
-    _, zeros = rm.value_and_grad(lambda x: 1.0)(x)
-    rm.check_grad(lambda w: w[:2, :2] * 2, w)
-    merged = rm.merge([rm.cross_entropy(x, y, denominator=rm.denominator(y))] * 2)
-    results = [*gradients, zeros, rm.eos_mask(nothing, 0), rm.length_mask(y, 3), merged.value]
-    assert {result.device.id for result in results} == {1}
-    np.testing.assert_allclose([float(loss) / 2, float(merged)], EXPECTED.value, rtol=1e-5)
-    np.testing.assert_allclose(gpu.numpy(gradients[0]), 2 * EXPECTED.grad, atol=1e-6)
-
-
-@pytest.mark.parametrize("join", [rm.stack, lambda rows: rm.concatenate([x[None] for x in rows])])
-def test_a_graph_can_join_more_than_eight_arrays(gpu, join):
-    x, y, cuda = gpu.array(X), gpu.array(Y), gpu.cupy.cuda
-    step, pool = rm.value_and_grad(lambda x: rm.cross_entropy(join(list(x)), y)), cuda.MemoryPool()
-    with cuda.Stream() as stream, cuda.using_allocator(pool.malloc):
+def test_the_recipe_for_capturing_a_graph(cupy, foreign):
+    """As in docs/gpu.md."""
+    x, y, stream, pool = foreign(X), foreign(Y), cupy.cuda.Stream(), cupy.cuda.MemoryPool()
+    with stream, cupy.cuda.using_allocator(pool.malloc):
+        rm.cross_entropy(x, y, grad=True)
         stream.begin_capture()
-        _, gradient = step(x)
-        stream.end_capture().launch()
-    np.testing.assert_allclose(gpu.numpy(gradient), EXPECTED.grad, atol=1e-6)
+        try:
+            loss = rm.cross_entropy(x, y, grad=True)
+        finally:
+            graph = stream.end_capture()
+    with stream:
+        graph.launch()
+    assert_right(loss, loss.grad)
+    assert not get_device()._dropped_in_capture
+
+
+@pytest.mark.parametrize("where", ["no capture", "its own stream's", "another stream's"])
+def test_an_array_that_is_dropped_in_a_capture_outlives_earlier_kernels(torch, cupy, where):
+    gc.collect()  # the tensors of earlier tests
+    is_own = where != "another stream's"
+    capturing = cupy.cuda.Stream(non_blocking=is_own)
+    with capturing if is_own else cupy.cuda.Stream.null:
+        rm.Tape().watch(cupy.ones(1000, np.float32)) * 2  # which compiles
+        variable = rm.Tape().watch(torch.ones(1000))
+        keep_busy(cupy)
+        doubled = (variable * 2).value
+    with capturing:
+        if where != "no capture":
+            capturing.begin_capture()
+        del variable
+        if where != "no capture":
+            capturing.end_capture()
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        assert not torch.cat([torch.zeros(1000) for _ in range(20)]).any()
+    assert (get_device().read(doubled) == 2).all()
+
+
+def test_a_pytorch_temporary_and_grad_out_on_a_side_stream(torch, cupy):
+    x, y, out = torch.tensor(X), torch.tensor(Y), torch.zeros(X.shape)
+    rm.cross_entropy(x, y, grad=True)
+    torch.cuda.synchronize()
+    keep_busy(cupy)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loss = rm.cross_entropy(x * 1, y, grad_out=out)
+        torch.zeros_like(x)  # gets the temporary's memory
+        seen = out.clone()
+    assert_right(float(loss), seen)
+
+
+def test_a_jax_temporary(jnp, cupy):
+    x, y = jnp.asarray(X), jnp.asarray(Y)
+    rm.cross_entropy(x, y, grad=True), (x * 0.0).block_until_ready()
+    keep_busy(cupy)
+    loss = rm.cross_entropy(x * 1.0, y, grad=True)
+    others = [(x * 0.0).block_until_ready() for _ in range(4)]
+    assert_right(float(loss), jnp.from_dlpack(loss.grad))
+    assert not others[0].any()
+
+
+def test_a_jax_array_is_no_grad_out(jnp):
+    x = jnp.asarray(X)
+    with pytest.raises(ValueError, match="read-only"):
+        rm.cross_entropy(x, jnp.asarray(Y), grad_out=x)
+
+
+def test_a_numba_array_stays_on_the_gpu_and_its_next_work_comes_after_the_loss(cupy):
+    vars(np).setdefault("row_stack", np.vstack)
+    cuda = pytest.importorskip("numba.cuda")
+    mask = rm.length_mask(cuda.to_device(np.array([1, 2])), 2)
+    assert isinstance(mask, cupy.ndarray) and mask.tolist() == [[True, False], [True, True]]
+    stream = cuda.stream()
+    x, out = cuda.to_device(X, stream), cuda.to_device(np.zeros_like(X), stream)
+    with cupy.cuda.Stream(non_blocking=True):
+        keep_busy(cupy)
+        loss = rm.cross_entropy(x, cupy.asarray(Y), grad_out=out)
+    seen = out.copy_to_host(stream=stream)
+    stream.synchronize()
+    assert_right(loss, seen)
+
+
+@pytest.mark.parametrize("foreign", ["immutable"], indirect=True)
+def test_an_immutable_array_is_no_grad_out(foreign):
+    with pytest.raises(ValueError, match="grad_out is read-only"):
+        rm.cross_entropy(x := foreign(X), foreign(Y), grad_out=x)

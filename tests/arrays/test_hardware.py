@@ -1,6 +1,8 @@
-"""What only a real GPU can show: the real libraries' streams, graphs and allocators, and size."""
+"""The real libraries' streams, graphs and allocators, on a GPU or on `tests.real_cupy`."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 
@@ -8,6 +10,10 @@ import numpy as np
 import pytest
 
 import rawmask as rm
+from rawmask._arrays.device import NVRTC_OPTIONS
+from rawmask._backends.gpu import cpp
+from tests import backends
+from tests.emulator import toolchain
 from tests.reference import compute
 from tests.table import CROSS_ENTROPY
 
@@ -17,40 +23,17 @@ Y[::3] = -100
 EXPECTED = compute("cross_entropy", X, Y)
 
 
-@pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch has no CUDA")
-    with torch.device("cuda"):
-        yield torch
-
-
-@pytest.fixture
-def ours(torch):
-    return pytest.importorskip("rawmask.torch")
-
-
-@pytest.fixture
-def jnp():
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = pytest.importorskip("jax")
-    if jax.default_backend() != "gpu":
-        pytest.skip("JAX has no CUDA")
-    return jax.numpy
-
-
 def keep_busy(cupy):
     """Occupy CuPy's current stream for about half a second, and return the event at its end."""
     code = """extern "C" __global__ void spin() {
         for (long long start = clock64(); clock64() - start < 1000000000;) {} }"""
     cupy.RawKernel(code, "spin")((1,), (1,), ())
     return cupy.cuda.get_current_stream().record()
+
+
+def run_python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 def assert_right(value, gradient=None):
@@ -88,6 +71,7 @@ def plain(torch, *arguments):
 
 @pytest.mark.parametrize("linear", [False, True])
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.skipif(backends.REAL_IS_EMULATED, reason="the emulator cannot run Triton's kernels")
 def test_torch_compile(torch, ours, mode, linear):
     torch.compiler.reset()
     compiled = torch.compile(objective(ours, linear), fullgraph=True, mode=mode)
@@ -125,13 +109,17 @@ def test_autocast(torch, ours, dtype, linear):
     torch.testing.assert_close(actual, plain(torch, *arguments), rtol=0.03, atol=0.01)
 
 
-def test_the_linear_loss_uses_tf32_only_if_pytorch_does(torch, ours, monkeypatch):
+def test_the_linear_loss_uses_tf32_only_if_pytorch_does(torch, ours):
     arguments, gradients = batch(torch), {}
     exact = plain(torch, *(x.double() for x in arguments[:2]), arguments[2])[2]
-    for allowed in (False, True):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
-        gradients[allowed] = step(torch, objective(ours, True), *arguments)[2]
-    torch.testing.assert_close(gradients[False], exact.float())
+    matmul = torch.backends.cuda.matmul  # whose attributes monkeypatch cannot restore
+    before = matmul.fp32_precision
+    try:
+        for matmul.fp32_precision in ("ieee", "tf32"):
+            gradients[matmul.fp32_precision] = step(torch, objective(ours, True), *arguments)[2]
+    finally:
+        matmul.fp32_precision = before
+    torch.testing.assert_close(gradients["ieee"], exact.float())
     assert torch.equal(*gradients.values()) == (torch.cuda.get_device_capability() < (8, 0))
 
 
@@ -175,12 +163,33 @@ def test_cupys_stream_is_left_alone_and_a_cpu_scalar_is_a_number(torch, ours, cu
 
 
 def test_cupys_per_thread_default_stream(torch):
-    code = (
-        "import torch, rawmask.torch as F; x = torch.ones(9, device='cuda');"
-        "torch.cuda._sleep(10**9); assert F.masked_mean(x * 2).item() == 2"
-    )
-    environment = os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    code = """
+import torch, rawmask as rm, rawmask.torch as F
+x = torch.ones(9, device="cuda")
+for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**9)
+        print(F.masked_mean(x * 2).item())
+        torch.cuda._sleep(10**9)
+        print(float(rm.masked_mean(x * 3)))
+"""
+    result = run_python("-c", code, CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1")
+    assert result.stdout.split() == ["2.0", "3.0"] * 2, result.stderr
+
+
+@pytest.mark.parametrize("classes", [10, 1001])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_results_lie_in_pytorchs_own_memory(torch, ours, classes, reduction):
+    x, y = torch.randn(3, 20, classes, requires_grad=True), torch.randint(classes, (3, 19))
+    y[0, 5:], results = -100, []
+    for module in (ours, torch.nn.functional):
+        loss = module.cross_entropy(x[:, 1:].transpose(1, 2), y, reduction=reduction)
+        results.append((loss, *torch.autograd.grad(loss.sum(), x)))
+    torch.testing.assert_close(*results)
+    linear = ours.linear_cross_entropy(*batch(torch), max_kept=40, reduction=reduction)
+    # A storage that only wraps a pointer is not resizable.
+    assert all(x.untyped_storage().resizable() for x in (*results[0], linear))
 
 
 @pytest.mark.parametrize("shape", [(43_000, 50_257), (400, 21, 512, 512), (2**28 + 8, 8)])
@@ -203,44 +212,6 @@ def test_hidden_states_that_lie_more_than_2_to_the_32_bytes_apart(torch, ours):
     apart = torch.empty(2, 2**24 + 8, 64)[:, :20].copy_(x.detach().view(2, 20, 64))
     actual = 3 * ours.linear_cross_entropy(apart, w.detach(), y.view(2, 20))
     torch.testing.assert_close(actual, plain(torch, x, w, y)[0])
-
-
-# Other libraries' arrays, passed to rawmask itself
-
-
-def test_a_pytorch_temporary_and_grad_out_on_a_side_stream(torch, cupy):
-    x, y, out = torch.tensor(X), torch.tensor(Y), torch.zeros(X.shape)
-    rm.cross_entropy(x, y, grad=True)
-    torch.cuda.synchronize()
-    keep_busy(cupy)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        loss = rm.cross_entropy(x * 1, y, grad_out=out)
-        torch.zeros_like(x)  # gets the temporary's memory
-        seen = out.clone()
-    assert_right(float(loss), seen)
-
-
-def test_a_jax_temporary(jnp, cupy):
-    x, y = jnp.asarray(X), jnp.asarray(Y)
-    rm.cross_entropy(x, y, grad=True), (x * 0.0).block_until_ready()
-    keep_busy(cupy)
-    loss = rm.cross_entropy(x * 1.0, y, grad=True)
-    others = [(x * 0.0).block_until_ready() for _ in range(4)]
-    assert_right(float(loss), jnp.from_dlpack(loss.grad))
-    assert not others[0].any()
-
-
-def test_a_jax_array_is_no_grad_out(jnp):
-    x = jnp.asarray(X)
-    with pytest.raises(ValueError, match="read-only"):
-        rm.cross_entropy(x, jnp.asarray(Y), grad_out=x)
-
-
-def test_a_numba_array_stays_on_the_gpu(cupy):
-    vars(np).setdefault("row_stack", np.vstack)
-    lengths = pytest.importorskip("numba.cuda").to_device(np.array([1, 2]))
-    mask = rm.length_mask(lengths, 2)
-    assert isinstance(mask, cupy.ndarray) and mask.tolist() == [[True, False], [True, True]]
 
 
 # CuPy
@@ -268,3 +239,48 @@ def test_float_waits_for_a_stream_that_is_no_longer_current(cupy):
         keep_busy(cupy)
         loss = rm.cross_entropy(x, y)
     assert_right(loss)
+
+
+@pytest.mark.parametrize("has_headers", [True, False])
+def test_the_command_knows_whether_cupy_can_compile(has_headers, tmp_path):
+    code = "from rawmask._cli import main; main()"
+    if not has_headers:  # CuPy asks this for them
+        code = (
+            f"import cuda.pathfinder as p; p.find_nvidia_header_directory = lambda _: None; {code}"
+        )
+    np.save(x := tmp_path / "x.npy", X), np.save(y := tmp_path / "y.npy", Y)
+    verdict = "available" if has_headers else "unavailable: .*headers.*pip install"
+    assert re.search(f"backend cupy +{verdict}", run_python("-c", code, "info").stdout)
+    evaluate = "-c", code, "eval", "cross_entropy", x, y, "--json"
+    assert_right(json.loads(run_python(*evaluate).stdout)["value"])
+    result = run_python(*evaluate, "--backend", "cupy")
+    assert (result.returncode == 0) == has_headers == ("headers" not in result.stderr)
+    assert "Traceback" not in result.stderr
+
+
+def test_the_budgets_inspect_the_machine_code_that_cupy_makes(cupy, monkeypatch, tmp_path):
+    from cupy.cuda import compiler
+
+    pytest.importorskip("numba_cuda")
+    made, compile = [], compiler._NVRTCProgram.compile
+
+    def compile_and_stop(*arguments):
+        made.append(compile(*arguments)[0])
+        if b".text.count" in made[-1]:
+            raise StopIteration
+        return made[-1], None
+
+    architecture = int(cupy.cuda.Device().compute_capability)
+    program = cpp.build(cpp.Kernel("count"), architecture)
+    monkeypatch.setattr(compiler._NVRTCProgram, "compile", compile_and_stop)
+    monkeypatch.setattr(
+        compiler, "_get_arch_for_options_for_nvrtc", lambda _: (f"-arch=sm_{architecture}", "cubin")
+    )
+    with pytest.raises(StopIteration):  # the comment keeps it out of CuPy's cache
+        cupy.RawKernel(f"{program.code} // {tmp_path}", program.name, NVRTC_OPTIONS).compile()
+    (tmp_path / "cupys.cubin").write_bytes(made[-1] + b"\0")  # which CuPy cuts off
+    theirs, ours = (
+        re.findall(r"/\*\w+\*/.*;", toolchain.run_tool("nvdisasm", "--print-code", cubin))
+        for cubin in (tmp_path / "cupys.cubin", toolchain.assemble(program, architecture))
+    )
+    assert theirs and theirs == ours

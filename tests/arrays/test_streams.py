@@ -21,7 +21,7 @@ def cupy(gpu):
 
 @pytest.fixture
 def arguments(gpu, rng, row, rows, classes):
-    return row.sample(rng, (rows // 50 if gpu.emulator else rows,), classes=classes)[0]
+    return row.sample(rng, (rows // 50 if gpu.is_slow else rows,), classes=classes)[0]
 
 
 def every(step, arguments):
@@ -69,7 +69,7 @@ def test_two_streams_at_once_repeat_bit_for_bit(gpu, cupy, row, arguments):
     x, y, *device_masks = map(cupy.asarray, (*arguments, *masks))
     cupy.cuda.Device().synchronize()
     streams, results = [cupy.cuda.Stream(non_blocking=True) for _ in masks], ([], [])
-    for _ in range(2 if gpu.emulator else 20):
+    for _ in range(2 if gpu.is_slow else 20):
         for stream, mask, losses in zip(streams, device_masks, results, strict=True):
             with stream:
                 losses.append(getattr(rm, row.name)(x, y, mask=mask, grad=True, backend=gpu.name))

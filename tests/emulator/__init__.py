@@ -17,6 +17,7 @@ from rawmask._arrays.device import CupyDevice, Properties
 from tests.emulator.device import H100, T4, EmulatedGpu
 from tests.emulator.driver import Driver, HostAccess
 from tests.emulator.executable import KernelFault
+from tests.emulator.streams import CupyDriver
 from tests.emulator.translate import UnknownPtx
 
 __all__ = ["H100", "T4", "EmulatedGpu", "HostAccess", "KernelFault", "UnknownPtx", "emulated_gpu"]
@@ -30,7 +31,7 @@ def emulated_gpu(
 
     `seed` decides the order of blocks and threads, and the errors of approximate instructions.
     """
-    driver = Driver(2, per_thread_default_stream)
+    driver = CupyDriver(2, per_thread_default_stream)
     gpu = EmulatedGpu(driver, properties, seed)
     with (
         mock.patch.object(Driver, "active", driver, create=True),

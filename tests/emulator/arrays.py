@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from tests.emulator.driver import Device, Driver, HostAccess, Stream
-from tests.emulator.memory import MemoryPointer, UnownedMemory, alloc
+from tests.emulator.driver import Driver, HostAccess
+from tests.emulator.memory import MemoryPointer, alloc
+from tests.emulator.streams import Device
 
 _VIEWS = ("reshape", "transpose", "swapaxes", "view", "ravel", "squeeze")
 _METHODS = ("astype", "copy", "sum", "mean", "max", "min", "clip", "any", "all", "argmax")
@@ -59,15 +60,9 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
     def device(self):
         return Device(self.allocation.device)
 
-    def __dlpack__(self, *, stream):
-        """Only what it does to the streams: the consumer's waits for the current one."""
-        current = Driver.active.streams[Driver.active.device]
-        Stream.from_handle(stream).wait_event(current.record())
-
     def get(self):
         """As in CuPy, this waits only for the current stream of the current device."""
-        Driver.active.note_wait()
-        Driver.active.queue.run_until(Driver.active.queue.submitted)
+        Driver.active.queue.synchronize()
         check_written(self.allocation, self.host)
         return self.host.copy()
 
@@ -122,6 +117,7 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         if not np.can_cast(result.dtype, out[0].dtype, "same_kind"):
             raise TypeError(f"cannot cast {result.dtype} to {out[0].dtype}")
         out[0][...] = result
+        Driver.active.operations -= 1  # in CuPy these two steps are one kernel
         return out[0]
 
 
@@ -239,11 +235,6 @@ def _check_arrays_only(name, arguments):
 
 
 def _asarray(value, dtype=None):
-    if interface := getattr(value, "__cuda_array_interface__", None):
-        if interface.get("stream") is not None:
-            raise HostAccess("importing an array that names its stream would make the host wait")
-        pointer = MemoryPointer(UnownedMemory(interface["data"][0], 0, value), 0)
-        return DeviceArray(interface["shape"], interface["typestr"], pointer, interface["strides"])
     if not isinstance(value, DeviceArray):
         raise HostAccess(f"asarray would copy a {type(value).__name__} to the GPU")
     return value if dtype is None else value.astype(dtype, copy=False)

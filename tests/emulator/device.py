@@ -8,6 +8,7 @@ from rawmask._arrays.device import Properties
 from rawmask._problem.record import CALL, INPUTS, WORD_OF
 from tests.emulator import arrays
 from tests.emulator.arrays import DeviceArray
+from tests.emulator.blas import Product
 from tests.emulator.cupy_stand_in import Function, cupy_stand_in
 from tests.emulator.driver import Driver
 from tests.emulator.executable import Grid
@@ -23,7 +24,7 @@ class EmulatedGpu:
         self.kernels: list[str] = []  # one entry for each launch, as in `grids` and `traces`
         self.grids: list[Grid] = []
         self.traces: list[np.ndarray] = []
-        self.products: list[SimpleNamespace] = []  # cuBLAS's
+        self.products: list[Product] = []
         # For arrays too large to run whole. What the other blocks would write reads as zeros.
         self.only_last_blocks: int | None = None
         # rawmask's CuPy refuses `asarray` of a host array, which would be a hidden transfer.
@@ -51,6 +52,11 @@ class EmulatedGpu:
     @property
     def launches(self) -> int:
         return len(self.grids)
+
+    @property
+    def operations(self) -> int:
+        """All that was queued: rawmask's kernels and CuPy's own, fills, copies and products."""
+        return self.driver.operations
 
     @property
     def host_reads(self) -> int:

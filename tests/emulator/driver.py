@@ -1,13 +1,18 @@
-"""Devices, streams, events and graphs. Work runs as late as it may, and memory is freed as early.
+"""CUDA's streams, events and graphs. Work runs as late as it may, and memory is freed as early.
 
 Nothing runs until the host waits for it, and then only what it is ordered after. So a missing wait
-meets unwritten memory, and memory that was let go too soon is found freed.
+meets unwritten memory, and memory that was let go too soon is found freed. The rules of capture are
+those of the CUDA Programming Guide, "Prohibited and Unhandled Operations".
+
+Both the stand-in for CuPy and `tests.real_cupy` run on this.
 """
 
+import gc
 import itertools
 import threading
+import time
 from collections import deque
-from types import SimpleNamespace
+from dataclasses import dataclass, field
 
 LEGACY, PER_THREAD = 1, 2  # the handles of CUDA's two default streams
 QUEUE_DEPTH = 500  # as on a GPU, a host that is this far ahead has to wait
@@ -17,38 +22,79 @@ class HostAccess(AssertionError):
     """Something that would involve the host, or that CuPy would refuse."""
 
 
+class CudaError(HostAccess):
+    """Something that CUDA would refuse. `name` is the status, without its CUDA_ERROR_."""
+
+    def __init__(self, name: str, explanation: str = "") -> None:
+        super().__init__(f"{name}: {explanation}")
+        self.name, self.explanation = name, explanation
+
+
 class Driver:
-    """The state of one `emulated_gpu` block."""
+    active: "Driver"  # that of the current `emulated_gpu` block
 
-    active: "Driver"
-
-    def __init__(self, devices: int, per_thread_default_stream: bool) -> None:
-        self.device, self.host_waits, self.handles = 0, 0, itertools.count(PER_THREAD + 1)
+    def __init__(self, devices: int) -> None:
+        self.device, self.lock, self.handles = 0, threading.RLock(), itertools.count(0x10000, 16)
+        self.host_waits = self.operations = 0
+        self.captures: list[Capture] = []
         self.queues = {
             (device, handle): Queue(self, device, is_blocking=handle == PER_THREAD)
             for device in range(devices)
             for handle in (LEGACY, PER_THREAD)
         }
-        self.default_handle = PER_THREAD if per_thread_default_stream else LEGACY
-        default = Stream.from_handle(PER_THREAD if per_thread_default_stream else 0)
-        self.streams = [default] * devices
-        self.stream_stacks = [[default] for _ in range(devices)]
-        self.allocator, self.lock = None, threading.RLock()
 
-    @property
-    def queue(self) -> "Queue":
-        """Where CuPy puts work. It turns the handle 0 into whichever default stream is set."""
-        return self.queues[self.device, self.streams[self.device].ptr or self.default_handle]
+    def create_stream(self, is_blocking: bool) -> int:
+        handle = next(self.handles)
+        self.queues[self.device, handle] = Queue(self, self.device, is_blocking)
+        return handle
+
+    def queue_of(self, handle: int) -> "Queue":
+        if (key := (self.device, handle or LEGACY)) not in self.queues:
+            raise CudaError("INVALID_HANDLE", "the current device has no such stream")
+        return self.queues[key]
+
+    def synchronize(self, device: int) -> None:
+        for capture in self.captures:
+            capture.refuse("STREAM_CAPTURE_UNSUPPORTED", "a wait of the host cannot be captured")
+        self.host_waits += 1
+        self.finish(device)
 
     def finish(self, device: int | None = None) -> None:
         for queue in list(self.queues.values()):
             if device in (None, queue.device):
                 queue.run_until(queue.submitted)
 
-    def note_wait(self) -> None:
-        if any(queue.captured is not None for queue in self.queues.values()):
-            raise HostAccess("a wait of the host cannot be captured")
-        self.host_waits += 1
+
+@dataclass(eq=False)
+class Capture:
+    """A graph in the making: its actions, in the order in which they were captured."""
+
+    origin: "Queue"
+    id: int
+    actions: list = field(default_factory=list)
+    # For each stream that takes part: the actions that its next one would come after.
+    follows: dict["Queue", frozenset[int]] = field(default_factory=dict)
+    is_valid: bool = True
+
+    def refuse(self, name: str, explanation: str) -> None:
+        self.is_valid = False
+        raise CudaError(name, explanation)
+
+
+@dataclass(eq=False)
+class Event:
+    """It has happened once `queue` has done `count` things."""
+
+    queue: "Queue"
+    count: int = 0
+    time: float = 0
+    capture: Capture | None = None
+    follows: frozenset[int] = frozenset()
+
+    def is_done(self) -> bool:
+        if self.capture:
+            self.capture.refuse("CAPTURED_EVENT", "the host asks for an event of a capture")
+        return self.queue.done >= self.count
 
 
 class Queue:
@@ -57,30 +103,98 @@ class Queue:
     def __init__(self, driver: Driver, device: int, is_blocking: bool) -> None:
         self.driver, self.device, self.is_blocking = driver, device, is_blocking
         self.waiting, self.submitted, self.done = deque(), 0, 0
-        self.captured: list | None = None
 
-    def submit(self, action, after=()) -> None:
-        if self.captured is not None:
-            self.captured.append(action)
-            return
-        self._append(action, after, is_release=False)
-        self.run_until(self.submitted - QUEUE_DEPTH)
+    @property
+    def legacy(self) -> "Queue":
+        return self.driver.queues[self.device, LEGACY]
+
+    def submit(self, action) -> None:
+        """A kernel, a fill, a copy or a product."""
+        self.driver.operations += 1
+        if not (capture := self.capture()):
+            self._append(action)
+            return self.run_until(self.submitted - QUEUE_DEPTH)
+        if not capture.is_valid:
+            raise CudaError("STREAM_CAPTURE_INVALIDATED")
+        capture.follows[self] |= {len(capture.actions)}
+        capture.actions.append(action)
 
     def release(self, allocation) -> None:
         """A pool gives freed memory to the next work on the stream that allocated it."""
-        self._append(allocation.free, (), is_release=True)
+        self._append(allocation.free, is_release=True)
+
+    def synchronize(self) -> None:
+        self.refuse_capture("a wait of the host")
+        self.driver.host_waits += 1
+        self.run_until(self.submitted)
+
+    # Events
+
+    def record(self) -> Event:
+        if capture := self.capture():
+            return Event(self, capture=capture, follows=capture.follows[self])
+        event = Event(self, self.submitted + 1)
+        self._append(lambda: setattr(event, "time", time.perf_counter()))
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        if (capture := self.capture()) and capture is not event.capture:
+            capture.refuse("STREAM_CAPTURE_ISOLATION", "a capture waits for work outside it")
+        if event.capture not in self.driver.captures:
+            self._append(lambda: None, after=[(event.queue, event.count)])
+        elif self is self.legacy:
+            event.capture.refuse("STREAM_CAPTURE_IMPLICIT", "the legacy stream waits for a capture")
+        else:  # which makes this stream a part of the capture
+            follows = event.capture.follows
+            follows[self] = follows.get(self, frozenset()) | event.follows
+
+    # Graphs
+
+    def capture(self, spoils: bool = True) -> Capture | None:
+        """The one that it takes part in. Merely asking the legacy stream `spoils` no capture."""
+        for capture in self.driver.captures:
+            if self in capture.follows:
+                return capture
+            if self is self.legacy and any(x.is_blocking for x in capture.follows):
+                capture.is_valid &= not spoils
+                explanation = "the legacy stream is used while a blocking stream is captured"
+                raise CudaError("STREAM_CAPTURE_IMPLICIT", explanation)
+        return None
 
     def refuse_capture(self, what: str) -> None:
-        if self.captured is not None:
-            raise HostAccess(f"{what} cannot be captured")
+        if capture := self.capture():
+            capture.refuse("STREAM_CAPTURE_UNSUPPORTED", f"{what} cannot be captured")
 
-    def _append(self, action, after, is_release: bool) -> None:
-        legacy = self.driver.queues[self.device, LEGACY]
-        if self is legacy:  # it and the blocking streams wait for each other
-            others = [x for x in self.driver.queues.values() if x.device == self.device]
-            after = [*after, *((x, x.submitted) for x in others if x.is_blocking)]
+    def begin_capture(self) -> None:
+        if self is self.legacy:
+            raise CudaError("STREAM_CAPTURE_UNSUPPORTED", "the legacy stream cannot be captured")
+        if self.capture():
+            raise CudaError("ILLEGAL_STATE", "the stream is already being captured")
+        capture = Capture(self, next(self.driver.handles), follows={self: frozenset()})
+        self.driver.captures.append(capture)
+
+    def end_capture(self) -> Capture:
+        if not (capture := self.capture()) or capture.origin is not self:
+            raise CudaError("ILLEGAL_STATE", "no capture began on this stream")
+        self.driver.captures.remove(capture)
+        if not capture.is_valid:
+            raise CudaError("STREAM_CAPTURE_INVALIDATED")
+        if len(capture.follows[self]) < len(capture.actions):
+            raise CudaError("STREAM_CAPTURE_UNJOINED", "the stream has not waited for the others")
+        return capture
+
+    def replay(self, graph: Capture) -> None:
+        for action in graph.actions:
+            self.submit(action)
+
+    # Running
+
+    def _append(self, action, after=(), is_release: bool = False) -> None:
+        if self is self.legacy:  # it and the blocking streams wait for each other
+            others = [x for x in list(self.driver.queues.values()) if x.device == self.device]
+            after = [*after, *((x, x.submitted) for x in others if x.is_blocking and x.waiting)]
         elif self.is_blocking:
-            after = [*after, (legacy, legacy.submitted)]
+            after = [*after, (self.legacy, self.legacy.submitted)]
         with self.driver.lock:
             self.waiting.append((action, after, is_release))
             self.submitted += 1
@@ -102,100 +216,15 @@ class Queue:
         return is_release and all(queue.done >= needed for queue, needed in after)
 
     def _run_next(self) -> None:
-        action = self.waiting.popleft()[0]
+        action, collects = self.waiting.popleft()[0], gc.isenabled()
         self.done += 1
+        gc.disable()  # a destructor that called CUDA would let later work overtake this
         try:
             action()
         except AssertionError:  # what comes after a fault would only repeat it
             self.waiting.clear()
             self.done = self.submitted
             raise
-
-
-class Event:
-    def __init__(self, block=False, disable_timing=False) -> None:
-        self.queue, self.count = None, 0
-
-    @property
-    def done(self) -> bool:
-        Driver.active.queue.refuse_capture("asking for an event")
-        return self.queue.done >= self.count
-
-
-class Stream:
-    def __init__(self, non_blocking: bool = False) -> None:
-        driver = Driver.active
-        self.ptr = next(driver.handles)
-        driver.queues[driver.device, self.ptr] = Queue(driver, driver.device, not non_blocking)
-
-    @classmethod
-    def from_handle(cls, handle: int) -> "Stream":
-        stream = cls.__new__(cls)
-        stream.ptr = handle
-        return stream
-
-    @classmethod
-    def from_external(cls, stream) -> "Stream":
-        return cls.from_handle(stream.__cuda_stream__()[1])
-
-    @property
-    def queue(self) -> Queue:
-        key = Driver.active.device, self.ptr or LEGACY
-        if key not in Driver.active.queues:
-            raise HostAccess("the stream belongs to another device than the current one")
-        return Driver.active.queues[key]
-
-    def use(self) -> "Stream":
-        Driver.active.streams[self.queue.device] = self
-        return self
-
-    def __enter__(self) -> "Stream":
-        Driver.active.stream_stacks[self.queue.device].append(self)
-        return self.use()
-
-    def __exit__(self, *_) -> None:
-        stack = Driver.active.stream_stacks[self.queue.device]
-        stack.pop()
-        stack[-1].use()  # as in CuPy, this forgets an earlier use()
-
-    def synchronize(self) -> None:
-        Driver.active.note_wait()
-        self.queue.run_until(self.queue.submitted)
-
-    def record(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        self.queue.submit(lambda: None)
-        event.queue, event.count = self.queue, self.queue.submitted
-        return event
-
-    def wait_event(self, event: Event) -> None:
-        self.queue.submit(lambda: None, after=[(event.queue, event.count)])
-
-    def is_capturing(self) -> bool:
-        return self.queue.captured is not None
-
-    def begin_capture(self) -> None:
-        if self.ptr in (0, LEGACY):
-            raise HostAccess("the default stream cannot be captured")
-        self.queue.captured = []
-
-    def end_capture(self) -> SimpleNamespace:
-        actions, self.queue.captured = self.queue.captured, None
-        return SimpleNamespace(launch=lambda: [Driver.active.queue.submit(x) for x in actions])
-
-
-class Device:
-    def __init__(self, id: int | None = None) -> None:
-        self.id, self.previous = Driver.active.device if id is None else id, []
-
-    def __enter__(self) -> "Device":
-        self.previous.append(Driver.active.device)
-        Driver.active.device = self.id
-        return self
-
-    def __exit__(self, *_) -> None:
-        Driver.active.device = self.previous.pop()
-
-    def synchronize(self) -> None:
-        Driver.active.note_wait()
-        Driver.active.finish(self.id)
+        finally:
+            if collects:
+                gc.enable()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rawmask._arrays.device import Program
+from rawmask._arrays.device import Program, Properties
 from tests.emulator import ptx, toolchain
 from tests.emulator.arrays import DeviceArray
 from tests.emulator.memory import Region
@@ -25,6 +25,8 @@ class KernelFault(AssertionError):
 
 ACCESS = np.dtype([("address", "u8"), ("size", "u4"), ("is_write", "u2"), ("evict_first", "u2")])
 _TRACE_ROOM = 4096
+MAX_THREADS, STATIC_SHARED, MAX_DYNAMIC_SHARED = 0, 1, 8  # CUfunction_attribute
+DEFAULT_SHARED = 48 * 1024
 
 
 class _Launch(ctypes.Structure):
@@ -34,7 +36,7 @@ class _Launch(ctypes.Structure):
         ("regions", ctypes.POINTER(Region)),
         ("trace", ctypes.c_void_p),
         *[(name, ctypes.c_int) for name in ("parameter_bytes", "region_count", "shared_bytes")],
-        ("trace_room", ctypes.c_int),
+        *[(name, ctypes.c_int) for name in ("trace_room", "is_lenient")],
         *[(name, ctypes.c_uint32) for name in ("blocks", "threads", "first_block")],
         *[(name, ctypes.c_uint32) for name in ("seed", "error_seed", "trace_length")],
         ("fault_site", ctypes.c_int),
@@ -55,8 +57,12 @@ class Executable:
         regions: list[Region],
         first_block: int,
         seeds: tuple[int, int],
+        is_lenient: bool = False,
     ) -> np.ndarray:
-        """`seeds` are for the threads' order and the errors. Returns thread 0's global accesses."""
+        """`seeds` are for the threads' order and the errors. Returns thread 0's global accesses.
+
+        If it `is_lenient`, threads may race, and may return before a barrier.
+        """
         trace = np.empty(_TRACE_ROOM, ACCESS)
         launch = _Launch(
             ctypes.addressof(ctypes.c_char.in_dll(self.library, "kernel")),
@@ -67,6 +73,7 @@ class Executable:
             len(regions),
             self.translation.static_shared + grid.shared_bytes,
             len(trace),
+            is_lenient,
             grid.blocks,
             grid.threads,
             first_block,
@@ -102,4 +109,28 @@ class Executable:
         return np.frombuffer(packed, np.uint8).copy()
 
 
-load = functools.cache(Executable)
+_load = functools.cache(Executable)
+
+
+class Kernel:
+    """A kernel as the driver holds it, with the limits of its launches."""
+
+    def __init__(self, program: Program, gpu: Properties) -> None:
+        self.name, self.executable = program.name, _load(program, gpu.architecture)
+        translation = self.executable.translation
+        self.most_shared = gpu.shared_per_block - translation.static_shared
+        self.attributes = {
+            MAX_THREADS: translation.kernel.max_threads,
+            STATIC_SHARED: translation.static_shared,
+            MAX_DYNAMIC_SHARED: DEFAULT_SHARED - translation.static_shared,
+        }
+
+    def set_attribute(self, attribute: int, value: int) -> None:
+        if attribute == MAX_DYNAMIC_SHARED and value > self.most_shared:
+            raise KernelFault(f"no block can have {value} more bytes of shared memory")
+        self.attributes[attribute] = value
+
+    def check_launch(self, grid: Grid) -> None:
+        fits = grid.shared_bytes <= self.attributes[MAX_DYNAMIC_SHARED]
+        if not (fits and grid.blocks >= 1 and 1 <= grid.threads <= self.attributes[MAX_THREADS]):
+            raise KernelFault(f"{self.name} cannot be launched as {grid}")

@@ -46,10 +46,10 @@ class Allocation:
 
     by_address: ClassVar = weakref.WeakValueDictionary()
 
-    def __init__(self, bytes: np.ndarray, initialised: bool = False) -> None:
-        self.bytes, self.address, self.device = bytes, bytes.ctypes.data, Driver.active.device
-        self.initialised, self.is_freed = initialised, False
-        if bytes.size:
+    def __init__(self, size: int, device: int) -> None:
+        self.bytes, self.device = sparse_zeros(size), device
+        self.address, self.initialised, self.is_freed = self.bytes.ctypes.data, False, False
+        if size:
             self.by_address[self.address] = self
 
     @classmethod
@@ -88,21 +88,15 @@ class Allocation:
 
 class Memory:
     def __init__(self, size: int) -> None:
-        self.allocation, self.queue = Allocation(sparse_zeros(size)), Driver.active.queue
+        self.allocation, self.queue = Allocation(size, Driver.active.device), Driver.active.queue
         self.ptr = self.allocation.address
 
     def __del__(self) -> None:
         self.queue.release(self.allocation)
 
 
-class UnownedMemory:
-    def __init__(self, ptr: int, size: int, owner: object, device_id: int = -1) -> None:
-        self.allocation = Allocation.at(ptr) if ptr else Allocation(sparse_zeros(0))
-        self.ptr, self.owner = ptr or self.allocation.address, owner
-
-
 class MemoryPointer:
-    def __init__(self, mem: Memory | UnownedMemory, offset: int) -> None:
+    def __init__(self, mem: Memory, offset: int) -> None:
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.allocation.device
 
     def __add__(self, offset: int) -> "MemoryPointer":

@@ -35,7 +35,6 @@ typedef struct {
   uint64_t to, from;
   int size, group, site;
 } Copy;
-enum { MAX_COPIES = 128 };
 
 typedef struct {
   uint32_t index, block_size, block, grid_size;

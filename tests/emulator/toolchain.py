@@ -15,6 +15,7 @@ from rawmask._arrays.linker import link_cubin
 
 HERE = Path(__file__).parent
 CACHE = HERE / "__pycache__" / "kernels"
+CUPYS_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # which it always appends
 
 
 def cached(suffix: str, key: str, make: Callable[[Path], object]) -> Path:
@@ -31,34 +32,46 @@ def cached(suffix: str, key: str, make: Callable[[Path], object]) -> Path:
 def ptx_of(program: Program, architecture: int) -> str:
     if program.language == "ptx":
         return program.code
+    return _compiled(program.code, f"compute_{architecture}", "PTX").read_text().rstrip("\0")
+
+
+def assemble(program: Program, architecture: int) -> Path:
+    """The cubin that a GPU would run. CuPy has NVRTC make it; Numba's PTX goes to the linker."""
+    if program.language == "cuda":
+        return _compiled(program.code, f"sm_{architecture}", "CUBIN")
+    from cuda.bindings import nvjitlink
+
+    return cached(
+        ".cubin",
+        f"{nvjitlink.version()}{architecture}{program.code}",
+        lambda path: path.write_bytes(link_cubin(program.code, architecture)),
+    )
+
+
+def nvrtc_version() -> tuple[int, int]:
     from cuda.bindings import nvrtc
 
-    # CuPy always appends -ftz=true.
-    options = [*NVRTC_OPTIONS, "-ftz=true", f"-arch=compute_{architecture}"]
+    return nvrtc.nvrtcVersion()[1:]
+
+
+def _compiled(code: str, target: str, kind: str) -> Path:
+    from cuda.bindings import nvrtc
+
+    options = [*NVRTC_OPTIONS, *CUPYS_OPTIONS, f"-arch={target}"]
 
     def compile_to(path: Path) -> None:
-        _, handle = nvrtc.nvrtcCreateProgram(program.code.encode(), b"kernel.cu", 0, [], [])
+        _, handle = nvrtc.nvrtcCreateProgram(code.encode(), b"kernel.cu", 0, [], [])
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [x.encode() for x in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(handle)[1]
             nvrtc.nvrtcGetProgramLog(handle, log)
             raise SyntaxError(log.decode())
-        ptx = b" " * nvrtc.nvrtcGetPTXSize(handle)[1]
-        nvrtc.nvrtcGetPTX(handle, ptx)
+        result = b" " * getattr(nvrtc, f"nvrtcGet{kind}Size")(handle)[1]
+        getattr(nvrtc, f"nvrtcGet{kind}")(handle, result)
         nvrtc.nvrtcDestroyProgram(handle)
-        path.write_bytes(ptx.rstrip(b"\0"))
+        path.write_bytes(result)
 
-    return cached(".ptx", f"{nvrtc.nvrtcVersion()}{options}{program.code}", compile_to).read_text()
-
-
-def assemble(program: Program, architecture: int) -> Path:
-    """The cubin that a GPU of this architecture would run."""
-    ptx = ptx_of(program, architecture)
-    return cached(
-        ".cubin",
-        f"{architecture}{ptx}",
-        lambda path: path.write_bytes(link_cubin(ptx, architecture)),
-    )
+    return cached(f".{kind.lower()}", f"{nvrtc_version()}{options}{code}", compile_to)
 
 
 def run_tool(name: str, *arguments: object) -> str:

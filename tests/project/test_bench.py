@@ -113,6 +113,16 @@ def test_the_gpu_report_rehearses(tmp_path):
     assert [float(rung[3]) for rung in rungs] == [2.5, 2.5, 2, 2, 1.5]
 
 
+@pytest.mark.hardware
+@pytest.mark.skipif(not backends.REAL_IS_EMULATED, reason="this is the rehearsal on real CuPy")
+def test_the_gpu_report_rehearses_on_the_stand_in_driver(tmp_path):
+    assert gpu_report.main(["--out", str(tmp_path)]) == 0
+    report = (tmp_path / "report.md").read_text("utf-8")
+    assert "no GPU result" in report and report.count("| passed") == 4 and " ms" not in report
+    for result in json.loads((tmp_path / "gpu.json").read_text())["results"]:
+        assert {"PyTorch", "CuPy"} < {row["name"] for row in result["contenders"]}
+
+
 def test_the_gpu_report_carries_on_past_a_failure(tmp_path, monkeypatch):
     codes = {
         "crash": "import os; os.abort()",
@@ -123,7 +133,7 @@ def test_the_gpu_report_carries_on_past_a_failure(tmp_path, monkeypatch):
         gpu_report.Step(name, [sys.executable, "-c", code], 2 if name == "hang" else 60)
         for name, code in codes.items()
     ]
-    assert len(gpu_report.steps(tmp_path, rehearsal=False)) == 5
+    assert len(gpu_report.steps(tmp_path, has_cupy=True, rehearsal=False)) == 5
     monkeypatch.setattr(gpu_report, "steps", lambda *_: steps)
     assert gpu_report.main(["--out", str(tmp_path)]) == 1
     lines = (tmp_path / "report.md").read_text().splitlines()[-3:]

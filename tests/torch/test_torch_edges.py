@@ -281,3 +281,8 @@ def test_tensors_on_the_tape():
 def test_messages_use_the_callers_names(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(unit(2, 3), torch.arange(2))
+
+
+def test_a_number_on_the_cpu_may_stand_beside_tensors_elsewhere():
+    x, y = torch.empty(4, 5, device="meta"), torch.empty(4, dtype=torch.long, device="meta")
+    assert ours.cross_entropy(x, y, denominator=torch.tensor(3)).is_meta
