@@ -150,13 +150,7 @@ class CupyDevice:
     def _load(self, program: Program) -> Any:
         properties, driver = self.properties(), self.cuda.driver
         if program.language == "cuda":
-            try:
-                function = self.xp.RawKernel(program.code, program.name, NVRTC_OPTIONS).kernel
-            except (RuntimeError, ImportError) as error:  # it lacks NVRTC, or CUDA's headers
-                reason = str(error).partition("\n")[0].partition(". ")[0]
-                raise BackendError(
-                    f"CuPy is installed but cannot compile ({reason}). {INSTALL_ADVICE}"
-                ) from error
+            function = self.xp.RawKernel(program.code, program.name, NVRTC_OPTIONS).kernel
         else:
             module = self.cuda.Module()
             module.load(link_cubin(program.code, properties.architecture))
@@ -211,8 +205,15 @@ def get_device() -> CupyDevice:
 
 def working_device() -> CupyDevice:
     """Like `get_device`, but it also tries the compiler, and so sets up the current GPU."""
-    get_device()._load(Program("probe", "cuda", 'extern "C" __global__ void probe() {}'))
-    return get_device()
+    device = get_device()
+    try:
+        device._load(Program("probe", "cuda", 'extern "C" __global__ void probe() {}'))
+    except (RuntimeError, ImportError) as error:  # it lacks NVRTC, or CUDA's headers
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise BackendError(
+            f"CuPy is installed but cannot compile ({reason}). {INSTALL_ADVICE}"
+        ) from None
+    return device
 
 
 def _import_cupy() -> Any:
