@@ -22,6 +22,7 @@ test-real-cupy:
 	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-test-real-cupy
 	$(VENV)-cuda/bin/python -m tests.real_cupy -m pytest -n auto --maxprocesses 8 --dist worksteal \
 	    -q -rs --hardware $(ARGS)
+	$(VENV)-cuda/bin/python -m tests.real_cupy examples/gpt2_perplexity.py --paragraphs 2
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

@@ -91,11 +91,11 @@ struct RowShare {
       if (!was_scanned || first < rounds - HELD) fetch_into_registers(first);
 #pragma unroll
       for (int k = 0; k < HELD; k++)
-        if (first + k >= cached) write(gradient, first + k, slope.at({call, held[k]}));
+        if (first + k >= cached) write(gradient, first + k, slope.at(call, held[k]));
     }
 #pragma unroll 2
     for (int round = 0; round < cached; round++)
-      write(gradient, round, slope.at({call, has(round) ? Vector<>(slot(round)) : Vector<>{}}));
+      write(gradient, round, slope.at(call, has(round) ? Vector<>(slot(round)) : Vector<>{}));
   }
 };
 

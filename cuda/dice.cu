@@ -1,137 +1,154 @@
 // Dice with a softmax, with no one-hot array and no stored probabilities. The first pass adds up
 // each class's overlaps. The second, with GRADIENT, gets the gradients of those sums in the table.
 //
-// A block takes a tile of pixels, one for each thread, and keeps their logits in shared memory if
-// they fit. To add up, the threads change roles: a warp takes one class, over all the tile's
-// pixels.
+// A block takes a tile of pixels, and GROUP threads take each pixel's softmax in shared memory. To
+// add up, the threads change roles: each takes one class, over a slice of the tile's pixels. So the
+// threads exchange no sums until the block has finished its piece of a sample.
 #include "arrays/transfers.cuh"
 #include "backends/softmax.cuh"
 
-constexpr int THREADS = 128;
+constexpr int PIXELS = THREADS / GROUP;
 
-// What the warps need of each pixel. The logits' cache follows it.
-struct Tile {
-  Real maximum[THREADS], reciprocal[THREADS], weight[THREADS], q[THREADS], surprise[THREADS];
-  int label[THREADS];
+// What a pixel adds to the sums: its FP times `term[j]` to each class, and the rest to its label.
+struct Pixel {
+  Real adds[OVERLAPS];
+  int label;
 };
 
-DEVICE Element& slot(int j, int pixel) {
-  return reinterpret_cast<Element*>(shared_memory + sizeof(Tile))[j * THREADS + pixel];
-}
-
-DEVICE Real logit(const Call& call, i64 start, int pixel, int j) {
-  if (call.cache_bytes) return Storage::widen(slot(j, pixel));
-  return load(locate(call.input, start + pixel) + j * call.input.step);
+// Shared memory holds the Pixels, then each pixel's terms, and then the sums if they fit.
+DEVICE Pixel* pixels() { return reinterpret_cast<Pixel*>(shared_memory); }
+DEVICE Real* terms_of(const Call& call, int pixel) {
+  return reinterpret_cast<Real*>(shared_memory + PIXELS * sizeof(Pixel) +
+                                 pixel * int(call.cache_bytes));
 }
 
 struct Softmax {
-  Real maximum, reciprocal, p, q, surprise;  // p is the label's probability, and q the others'
-  Real rest;                                 // the sum of their p[j] * of_fp[j]
+  Real reciprocal, p, q, surprise;  // p is the label's probability, and q the others'
+  Real rest;                        // the sum of their p[j] * of_fp[j]
 };
 
-DEVICE Softmax softmax_at(const Call& call, i64 start, int label, const Real* of_fp) {
-  const int classes = call.classes, pixel = threadIdx.x;
-  if (call.cache_bytes) {
-    const char* logits = locate(call.input, start + pixel);
-#pragma unroll 4
-    for (int j = 0; j < classes; j++, logits += call.input.step)
-      copy_async(&slot(j, pixel), reinterpret_cast<const Element*>(logits));
-    commit_copies();
-    await_copies<0>();
+// Leaves exp(x[j] - maximum) in the pixel's terms, and 0 at the label. The whole warp must call
+// this. A pixel that is not kept reads nothing.
+DEVICE Softmax softmax_at(const Call& call, i64 position, int label, const Real* of_fp) {
+  const int lane = threadIdx.x % GROUP, classes = label >= 0 ? call.classes : 0;
+  Real* const terms = terms_of(call, threadIdx.x / GROUP);
+  const char* logit = locate(call.input, position) + lane * call.input.step;
+  Real maximum = -LARGEST, label_logit = 0, others = 0, rest = 0;
+#pragma unroll 8
+  for (int j = lane; j < classes; j += GROUP, logit += GROUP * call.input.step)
+    if constexpr (SIZE == 2)  // which is too small for an asynchronous copy
+      maximum = fmax(maximum, terms[j] = load(logit));
+    else
+      copy_async(terms + j, reinterpret_cast<const Real*>(logit));
+  commit_copies();
+  await_copies<0>();
+#pragma unroll 8
+  for (int j = lane; SIZE > 2 && j < classes; j += GROUP) maximum = fmax(maximum, terms[j]);
+  if (label >= 0 && label % GROUP == lane) label_logit = terms[label], terms[label] = -infinity();
+  maximum = group_reduce(maximum, GROUP, Maximum{});
+#pragma unroll 8
+  for (int j = lane; j < classes; j += GROUP) {
+    others += terms[j] = fast_exp(terms[j] - maximum);
+    if (GRADIENT) rest += terms[j] * of_fp[j];
   }
-  Real maximum = -LARGEST, others = 0, rest = 0;
-  for (int j = 0; j < classes; j++) maximum = fmax(maximum, logit(call, start, pixel, j));
-  for (int j = 0; j < classes; j++) {
-    const Real term = j == label ? 0 : fast_exp(logit(call, start, pixel, j) - maximum);
-    others += term;
-    if (GRADIENT) rest += term * of_fp[j];
-  }
-  const Real gap = maximum - logit(call, start, pixel, label), own = fast_exp(-gap);
+  others = group_reduce(others, GROUP), rest = group_reduce(rest, GROUP);
+  const Real gap = maximum - group_reduce(label_logit, GROUP), own = fast_exp(-gap);
   const Real reciprocal = 1 / (others + own);
-  return {maximum,
-          reciprocal,
-          own * reciprocal,
-          others * reciprocal,
-          gap + log1p(others + (own - 1)),
+  return {reciprocal, own * reciprocal, others * reciprocal, gap + log1p(others + (own - 1)),
           rest * reciprocal};
 }
 
-DEVICE void write_gradient(const Call& call, i64 start, int label, const Real* of) {
-  const int classes = call.classes, pixel = threadIdx.x;
-  char* gradient = locate(call.gradient, start + pixel);
+DEVICE void write_gradient(const Call& call, i64 position, bool exists, int label, const Real* of) {
+  const int lane = threadIdx.x % GROUP, classes = call.classes;
+  const Real *of_fp = of + FP * classes, *terms = terms_of(call, threadIdx.x / GROUP);
+  const Softmax s = softmax_at(call, position, label, of_fp);
+  const i64 step = GROUP * call.gradient.step;
+  char* gradient = locate(call.gradient, position) + lane * call.gradient.step;
   if (label < 0) {
-    for (int j = 0; j < classes; j++)
-      store(gradient + j * call.gradient.step, label == BAD ? not_a_number() : 0);
+    for (int j = lane; exists && j < classes; j += GROUP, gradient += step)
+      store(gradient, label == BAD ? not_a_number() : 0);
     return;
   }
-  const Real *of_fp = of + FP * classes, weight = row_weight(call, start + pixel);
+  const Real weight = row_weight(call, position), of_cost = of[CROSS_ENTROPY * classes + label];
   const Real of_p = of[TP * classes + label] - of[FN * classes + label];
-  const Real of_cost = of[CROSS_ENTROPY * classes + label];
-  const Softmax s = softmax_at(call, start, label, of_fp);
-  const Real offset = of_cost - s.rest - s.p * of_p,
-             at_label = s.p * (of_p * s.q - s.rest) - of_cost * s.q;
-  for (int j = 0; j < classes; j++) {
-    const Real p = fast_exp(logit(call, start, pixel, j) - s.maximum) * s.reciprocal;
-    store(gradient + j * call.gradient.step,
-          weight * (j == label ? at_label : p * (of_fp[j] + offset)));
+  const Real gain = weight * s.reciprocal, offset = gain * (of_cost - s.rest - s.p * of_p);
+  const Real at_label = weight * (s.p * (of_p * s.q - s.rest) - of_cost * s.q);
+#pragma unroll 8
+  for (int j = lane, left = label - lane; j < classes;
+       j += GROUP, left -= GROUP, gradient += step) {
+    const Real elsewhere = terms[j] * (gain * of_fp[j] + offset);
+    store(gradient, left == 0 ? at_label : elsewhere);
   }
 }
 
-// Only a warp's first lane touches its classes' entries of `table`.
-DEVICE void add_overlaps(const Call& call, i64 start, int label, bool is_first, double* table) {
-  Tile& tile = *reinterpret_cast<Tile*>(shared_memory);
-  const int classes = call.classes, own = threadIdx.x;
-  tile.label[own] = label;
-  if (label >= 0) {
-    const Softmax s = softmax_at(call, start, label, nullptr);
-    tile.maximum[own] = s.maximum, tile.reciprocal[own] = s.reciprocal, tile.q[own] = s.q;
-    tile.surprise[own] = s.surprise, tile.weight[own] = row_weight(call, start + own);
+DEVICE void describe_pixel(const Call& call, i64 position, int label) {
+  const int lane = threadIdx.x % GROUP, own = threadIdx.x / GROUP;
+  const Softmax s = softmax_at(call, position, label, nullptr);
+  if (label < 0)
+    for (int j = lane; j < call.classes; j += GROUP) terms_of(call, own)[j] = 0;
+  if (lane != 0) return;
+  const Real none = label == BAD ? not_a_number() : 0;
+  pixels()[own] = {{none, none, none, none, none}};
+  if (label < 0) return;
+  const Real w = row_weight(call, position);
+  pixels()[own] = {{w * s.p, w * s.reciprocal, w * s.q, w * s.surprise, w}, label};
+}
+
+// `sums` has OVERLAPS fields of (slices, classes). Each entry belongs to one thread.
+DEVICE void add_tile(const Call& call, int slices, double* sums) {
+  const int classes = call.classes, entries = slices * classes;
+  for (int entry = threadIdx.x; entry < entries; entry += THREADS) {
+    const int slice = u32(entry) / u32(classes), j = entry - slice * classes;
+    Real sum = 0;
+#pragma unroll 4
+    for (int i = slice; i < PIXELS; i += slices) sum += pixels()[i].adds[FP] * terms_of(call, i)[j];
+    sums[FP * entries + entry] += sum;
   }
-  __syncthreads();
-  for (int j = own / WARP; j < classes; j += THREADS / WARP) {
-    Real sums[OVERLAPS] = {};
-    for (int pixel = own % WARP; pixel < THREADS; pixel += WARP) {
-      if (tile.label[pixel] == BAD) sums[FP] = sums[KEPT_WEIGHT] = not_a_number();
-      if (tile.label[pixel] < 0) continue;
-      const Real weight = tile.weight[pixel],
-                 gap = tile.maximum[pixel] - logit(call, start, pixel, j);
-      const Real share = weight * fast_exp(-gap) * tile.reciprocal[pixel];
-      if (tile.label[pixel] != j) {
-        sums[FP] += share;
-        continue;
-      }
-      sums[TP] += share, sums[FN] += weight * tile.q[pixel];
-      sums[CROSS_ENTROPY] += weight * tile.surprise[pixel], sums[KEPT_WEIGHT] += weight;
-    }
-#pragma unroll
-    for (int field = 0; field < OVERLAPS; field++) {
-      const Real sum = group_reduce(sums[field], WARP);
-      if (own % WARP == 0)
-        table[field * classes + j] = is_first ? sum : table[field * classes + j] + sum;
-    }
+  // The other fields take one addition for each pixel, so a thread takes all of a slice's classes.
+  for (int own = threadIdx.x; own < OVERLAPS * slices; own += THREADS) {
+    const int field = own % OVERLAPS, slice = own / OVERLAPS;
+#pragma unroll 1
+    for (int i = slice; field != FP && i < PIXELS; i += slices)
+      sums[field * entries + slice * classes + pixels()[i].label] += pixels()[i].adds[field];
   }
-  __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) dice(const __grid_constant__ Call call) {
-  const i64 length = call.sequence_length, parts = call.positions / length * call.pieces;
+  const int classes = call.classes, slices = call.slices, entries = slices * classes;
+  const i64 length = call.sequence_length, size = OVERLAPS * classes;
   Sums counted = {};
-  for (i64 part = blockIdx.x; part < parts; part += gridDim.x) {  // a piece of a sample
-    const i64 sample = part / call.pieces,
-              begin = sample * length + part % call.pieces * call.chunk;
-    const i64 end = min(begin + call.chunk, (sample + 1) * length), size = OVERLAPS * call.classes;
-    for (i64 start = begin; start < end; start += THREADS) {
-      const i64 position = start + threadIdx.x;
+  for (i64 part = blockIdx.x; part < call.samples * call.pieces; part += gridDim.x) {
+    const i64 sample = part / call.pieces;  // of which this part is a piece
+    const i64 begin = sample * length + part % call.pieces * call.chunk;
+    const i64 end = min(begin + call.chunk, (sample + 1) * length);
+    double* const table = static_cast<double*>(call.piece_results) + part * size;
+    double* const sums =
+        call.sums_on_chip ? reinterpret_cast<double*>(terms_of(call, PIXELS)) : table;
+    for (int i = threadIdx.x; !GRADIENT && i < OVERLAPS * entries; i += THREADS) sums[i] = 0;
+
+    for (i64 start = begin; start < end; start += PIXELS) {
+      const i64 position = start + threadIdx.x / GROUP;
       const int label = position < end ? label_of(call, position) : MASKED;
       if (GRADIENT) {
-        if (position < end)
-          write_gradient(call, start, label, static_cast<const Real*>(call.table) + sample * size);
-      } else {
-        counted.count_position(call, position, label);
-        add_overlaps(call, start, label, start == begin,
-                     static_cast<double*>(call.piece_results) + part * size);
+        write_gradient(call, position, position < end, label,
+                       static_cast<const Real*>(call.table) + sample * size);
+        continue;
       }
+      if (threadIdx.x % GROUP == 0) counted.count_position(call, position, label);
+      describe_pixel(call, position, label);
+      __syncthreads();
+      add_tile(call, slices, sums);
+      __syncthreads();
     }
+    if (GRADIENT || !call.sums_on_chip) continue;
+
+    for (int i = threadIdx.x; i < size; i += THREADS) {
+      double sum = 0;
+      for (int slice = 0; slice < slices; slice++)
+        sum += sums[i / classes * entries + slice * classes + i % classes];
+      table[i] = sum;
+    }
+    __syncthreads();
   }
   if (!GRADIENT) finish(call, counted);
 }

@@ -1,72 +1,95 @@
 // The kernel for two rows at once: a student's and a teacher's logits, or two vectors' cosine.
 //
 // A group of threads takes one pair, and a thread WIDTH adjacent classes at a time. Those move as
-// one vector where they can. A thread keeps its first vectors in shared memory for the later
-// passes.
+// one vector where they can, and a thread fetches those of ROUNDS rounds before it uses the first.
+// It keeps its first vectors in shared memory for the later passes.
 #include "arrays/transfers.cuh"
 #include "backends/pairs.cuh"
 #include "backends/partition.cuh"
 
-struct Classes {
-  Logits<> x, y;
+// One row, as a thread sees it.
+struct RowOf {
+  const Operand& operand;
+  char* start;
+  int vectors_end;  // a vector may start at a class below `vectors_end`
+
+  DEVICE RowOf(const Operand& operand, i64 row, int first, int end)
+      : operand(operand), start(locate(operand, row)) {
+    const bool is_aligned = u64(start + first * SIZE) % 16 == 0;
+    const bool has_vectors = is_aligned && operand.step == SIZE && operand.kind == Storage::KIND;
+    vectors_end = has_vectors ? max(end - WIDTH + 1, 0) : 0;
+  }
+
+  DEVICE bool is_vector(int j) const { return u32(j) < u32(vectors_end); }
 };
 
 struct PairView {
   const Call& call;
-  const char *input, *target, *flags;
+  const char* flags;
   int first, end, stride;  // this thread's classes; the first may lie before the row
+  RowOf input, target;
 
   DEVICE PairView(const Call& call, i64 row, bool is_kept, int lane)
       : call(call),
-        input(locate(call.input, row)),
-        target(locate(call.target, row)),
         flags(MASKS_CLASSES ? locate(call.class_mask, row) : nullptr),
-        first(lane * WIDTH - (call.input.step == SIZE ? int(u64(input) % 16) / SIZE : 0)),
+        first(lane * WIDTH -
+              (call.input.step == SIZE) * int(u64(locate(call.input, row)) % 16) / SIZE),
         end(is_kept ? call.classes : -WIDTH),
-        stride(call.group * WIDTH) {}
+        stride(call.group * WIDTH),
+        input(call.input, row, first, end),
+        target(call.target, row, first, end) {}
 
-  DEVICE bool is_vector(const Operand& operand, const char* row, int j) const {
-    const bool is_inside = j >= 0 && j + WIDTH <= end;
-    return is_inside && operand.step == SIZE && operand.kind == Storage::KIND &&
-           u64(row + i64(j) * SIZE) % 16 == 0;
+  DEVICE bool fits(int slot) const { return slot < int(call.cache_bytes) / 16; }
+
+  DEVICE Vector<> fetch(const RowOf& row, int j, int slot, bool is_first_pass) const {
+    const bool is_needed = row.is_vector(j) & (is_first_pass | !fits(slot));
+    return is_needed ? vector_at(row.start + i64(j) * SIZE) : Vector<>{};
   }
 
-  DEVICE void read(const Operand& operand, const char* row, int j, int slot, bool is_first_pass,
+  DEVICE void read(const RowOf& row, int j, int slot, bool is_first_pass, Vector<> fetched,
                    Real* out) const {
-    if (is_vector(operand, row, j)) {
-      Vector<>* const cached =
-          reinterpret_cast<Vector<>*>(shared_memory) + slot * blockDim.x + threadIdx.x;
-      const bool fits = slot < int(call.cache_bytes) / 16;
-      Vector<> stored;
-      if (fits && !is_first_pass)
-        stored = *cached;
-      else
-        stored = vector_at(row + i64(j) * SIZE);
-      if (fits && is_first_pass) *cached = stored;
-      return stored.unpack(out);
+    if (row.is_vector(j)) {
+      Vector<>& cached =
+          reinterpret_cast<Vector<>*>(shared_memory)[slot * blockDim.x + threadIdx.x];
+      if (fits(slot) && is_first_pass) cached = fetched;
+      if (fits(slot) && !is_first_pass) fetched = cached;
+      return fetched.unpack(out);
     }
 #pragma unroll
     for (int i = 0; i < WIDTH; i++, j++)
-      out[i] = u32(j) < u32(end) ? load_real(operand, row + j * operand.step) : 0;
+      out[i] = u32(j) < u32(end) ? load_real(row.operand, row.start + j * row.operand.step) : 0;
   }
 
-  DEVICE Classes classes_at(int j, int round, bool is_first_pass) const {
-    Classes both;
-    read(call.input, input, j, 2 * round, is_first_pass, both.x.values);
-    read(call.target, target, j, 2 * round + 1, is_first_pass, both.y.values);
-    both.x.transform<TRANSFORM>(call, 0), both.y.transform<TEACHER_TRANSFORM>(call, 2);
+  // Calls `visit(j, x, y)` for each of this thread's runs of WIDTH classes.
+  template <class Visit>
+  DEVICE void for_each(bool is_first_pass, Visit visit) const {
+#pragma unroll 1
+    for (int begin = first, slot = 0; begin < end; begin += ROUNDS * stride) {
+      Vector<> fetched[ROUNDS][2];
 #pragma unroll
-    for (int i = 0; i < WIDTH && PAIRING != COSINE; i++, j++)
-      if (u32(j) >= u32(end) || (MASKS_CLASSES && !allows(call.class_mask, flags, j)))
-        both.x.exclude(i), both.y.exclude(i);
-    return both;
+      for (int k = 0, j = begin; k < ROUNDS; k++, j += stride) {
+        fetched[k][0] = fetch(input, j, slot + 2 * k, is_first_pass);
+        fetched[k][1] = fetch(target, j, slot + 2 * k + 1, is_first_pass);
+      }
+#pragma unroll
+      for (int k = 0, j = begin; k < ROUNDS; k++, j += stride, slot += 2) {
+        if (j >= end) return;
+        Logits<> x, y;
+        read(input, j, slot, is_first_pass, fetched[k][0], x.values);
+        read(target, j, slot + 1, is_first_pass, fetched[k][1], y.values);
+        x.transform<TRANSFORM>(call, 0), y.transform<TEACHER_TRANSFORM>(call, 2);
+#pragma unroll
+        for (int i = 0; i < WIDTH && PAIRING != COSINE; i++)
+          if (u32(j + i) >= u32(end) || (MASKS_CLASSES && !allows(call.class_mask, flags, j + i)))
+            x.exclude(i), y.exclude(i);
+        visit(j, x, y);
+      }
+    }
   }
 
   DEVICE Moments scan() const {
     Moments found;
-#pragma unroll 1
-    for (int j = first, round = 0; j < end; j += stride, round++) {
-      const auto [x, y] = classes_at(j, round, true);
+    for_each(true, [&](int, const Logits<>& x, const Logits<>& y) {
       Real largest_x = x.values[0], largest_y = y.values[0];
 #pragma unroll
       for (int i = 1; i < WIDTH; i++)
@@ -74,44 +97,41 @@ struct PairView {
       found.raise_maxima(largest_x, largest_y);
 #pragma unroll
       for (int i = 0; i < WIDTH; i++) found.add(x.values[i], y.values[i]);
-    }
+    });
     found.merge_group(call.group);
     return found;
   }
 
   DEVICE Divergences scan_mixture(const PairSlope& slope, Real beta) const {
     Real student = 0, teacher = 0, s;
-#pragma unroll 1
-    for (int j = first, round = 0; j < end; j += stride, round++) {
-      const auto [x, y] = classes_at(j, round, false);
+    for_each(false, [&](int, const Logits<>& x, const Logits<>& y) {
 #pragma unroll
       for (int i = 0; i < WIDTH; i++) {
         const Divergences terms = slope.from_mixture(x.values[i], y.values[i], beta, s);
         student += terms.student, teacher += terms.teacher;
       }
-    }
+    });
     return {group_reduce(student, call.group), group_reduce(teacher, call.group)};
   }
 
-  DEVICE void write_gradient(char* gradient, const PairSlope& slope, Real beta, Real gain) const {
-#pragma unroll 1
-    for (int j = first, round = 0; j < end; j += stride, round++) {
-      auto [x, y] = classes_at(j, round, has_saved_slopes(call));
+  DEVICE void write_gradient(i64 row, const PairSlope& slope, Real beta, Real gain) const {
+    const RowOf out(call.gradient, row, first, end);
+    for_each(has_saved_slopes(call), [&](int j, const Logits<>& x, const Logits<>& y) {
+      Real values[WIDTH];
 #pragma unroll
       for (int i = 0; i < WIDTH; i++)
-        x.values[i] = x.chain(i, gain * slope.at(x.values[i], y.values[i], beta));
-      if (is_vector(call.gradient, gradient, j)) {
-        store_evict_first(gradient + i64(j) * SIZE, Vector<>::pack(x.values));
-        continue;
-      }
+        values[i] = x.chain(i, gain * slope.at(x.values[i], y.values[i], beta));
+      if (out.is_vector(j))
+        return store_evict_first(out.start + i64(j) * SIZE, Vector<>::pack(values));
 #pragma unroll
       for (int i = 0; i < WIDTH; i++)
-        if (u32(j + i) < u32(end)) store(gradient + (j + i) * call.gradient.step, x.values[i]);
-    }
+        if (u32(j + i) < u32(end)) store(out.start + (j + i) * call.gradient.step, values[i]);
+    });
   }
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) pairs(const __grid_constant__ Call call) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
+    pairs(const __grid_constant__ Call call) {
   const int group = call.group, groups = blockDim.x / group, lane = threadIdx.x % group;
   const Real beta = parameter_of(call, 1);
   PairSlope* const saved = static_cast<PairSlope*>(call.slopes);
@@ -144,14 +164,14 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) pairs(const __grid_con
     }
     if (!GRADIENT || !has_row) continue;
 
-    char* const gradient = locate(call.gradient, row);
-    if (label >= 0)
-      view.write_gradient(
-          gradient, slope, beta,
-          row_weight(call, row) * gradient_scale(call) * real_or(call.upstream, row, Real(1)));
-    else
-      fill_row(gradient, call.gradient.step, 0, call.classes, lane, group,
+    if (label >= 0) {
+      const Real scale = gradient_scale(call) * common_slope(call);
+      view.write_gradient(row, slope, beta,
+                          row_weight(call, row) * scale * real_or(call.upstream, row, Real(1)));
+    } else {
+      fill_row(locate(call.gradient, row), call.gradient.step, 0, call.classes, lane, group,
                label == BAD ? not_a_number() : 0);
+    }
   }
   if (!call.is_backward) finish(call, sums);
 }

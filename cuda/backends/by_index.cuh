@@ -9,7 +9,7 @@ template <int FIELDS, class AddTerms>
 DEVICE void sum_by_index(const Call& call, AddTerms add_terms) {
   const int group = call.group, groups = blockDim.x / group, lane = threadIdx.x % group;
   const u64 indices = call.indices, run = call.index_run, length = call.sequence_length;
-  const u64 items = call.positions / length * call.pieces * indices;
+  const u64 items = call.samples * call.pieces * indices;
   for (u64 first = u64(blockIdx.x) * groups; first < items; first += u64(gridDim.x) * groups) {
     const u64 item = first + threadIdx.x / group, part = item / indices, index = item % indices;
     const u64 start = part / call.pieces * length + index * run;

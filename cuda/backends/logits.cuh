@@ -4,39 +4,64 @@
 #include "backends/reduce.cuh"
 #include "problem/operands.cuh"
 
-// Also gives the derivative, which 1 - tanh^2 would lose where the tangent saturates.
-DEVICE Real tanh_with_slope(Real y, Real& slope) {
-  const Real small = fast_exp(-2 * fabs(y)), share = fast_reciprocal(1 + small), square = y * y;
+// Gives `outer * tanh(inner * x)`, or -inf for -inf, and (1 - tanh^2) / 4 without cancelling.
+DEVICE Real soft_cap(Real x, Real inner, Real outer, Real& quarter_slope) {
+  const Real y = inner * x, square = y * y;
+  const Real small = fast_exp(-2 * fabs(y)), share = fast_reciprocal(1 + small);
   const Real far = (1 - small) * share;  // near 0 this cancels, and the Taylor series takes over
   Real series = Real(-17. / 315) + square * Real(62. / 2835);
   series = 1 + square * (Real(-1. / 3) + square * (Real(2. / 15) + square * series));
-  slope = 4 * small * share * share;
-  return fabs(y) < Real(SIZE == 8 ? 0.03 : 0.25) ? y * series : copysign(far, y);
+  quarter_slope = small * share * share;
+  if (x == -infinity()) return x;
+  return outer * (fabs(y) < Real(SIZE == 8 ? 0.03 : 0.25) ? y * series : copysign(far, y));
 }
 
-// N adjacent logits, and their slopes: d value / d stored. A stored -inf stays -inf.
+// The same for half precision, which leaves time for only half the instructions. If it `is_rough`,
+// it errs by up to 3e-7 * outer even near 0, and takes -inf as any other number.
+DEVICE float quick_cap(float x, float inner, float outer, bool is_rough, Real& quarter_slope) {
+  constexpr float K = 2.885390082f;  // 2 / ln 2
+  const float y = K * inner * x, square = y * y, odds = exp2f(y);
+  const float share = fast_reciprocal(is_rough || x > -infinity() ? 1 + odds : odds);
+  quarter_slope = __saturatef(odds * share * share);  // which also makes 0 of inf * 0
+  const float half = outer / 2;  // `outer` itself would be loaded again for each logit
+  const float far = fmaf(-4 * half, share, half + half);
+  // Up to 0.2, this polynomial is within 1.3e-7 of tanh.
+  const float a = outer / K, b = -0.33329698f / (K * K) * a, c = 0.13038027f / (K * K * K * K) * a;
+  return !is_rough && fabs(y) < 0.2f * K ? y * (a + square * (b + square * c)) : far;
+}
+
+DEVICE Real transform_number(const Call& call, int i) {
+  return SIZE == 8 ? Real(call.transform[i]) : call.transform32[i];
+}
+
+// The factor of d value / d stored that all logits share. It goes into a row's gain.
+DEVICE Real common_slope(const Call& call) {
+  const Real inner = transform_number(call, 0);
+  return TRANSFORM == 2 ? 4 * inner * transform_number(call, 1) : TRANSFORM ? inner : 1;
+}
+
+// N adjacent logits, and the other factor of their slopes. A stored -inf stays -inf.
 template <int N = WIDTH>
 struct Logits {
   Real values[N], slopes[N];
 
   Logits() = default;
-  DEVICE Logits(const Call& call, const Vector<N>& stored) {
+  DEVICE Logits(const Call& call, const Vector<N>& stored, bool is_rough = false) {
     stored.unpack(values);
-    transform<TRANSFORM>(call, 0);
+    transform<TRANSFORM>(call, 0, is_rough);
   }
 
   // `first` says where its numbers are: at 0, or at 2 for a teacher.
   template <int KIND>
-  DEVICE void transform(const Call& call, int first) {
-    const Real inner = SIZE == 8 ? Real(call.transform[first]) : call.transform32[first];
-    const Real outer = SIZE == 8 ? Real(call.transform[first + 1]) : call.transform32[first + 1];
+  DEVICE void transform(const Call& call, int first, bool is_rough = false) {
+    const Real inner = transform_number(call, first), outer = transform_number(call, first + 1);
 #pragma unroll
     for (int i = 0; i < N; i++) {
-      slopes[i] = KIND ? inner : 1;
+      slopes[i] = 1;
       if (KIND == 1) values[i] *= inner;
-      if (KIND != 2) continue;
-      const Real capped = outer * tanh_with_slope(inner * values[i], slopes[i]);
-      values[i] = values[i] == -infinity() ? values[i] : capped, slopes[i] *= outer * inner;
+      if (KIND == 2)
+        values[i] = SIZE == 2 ? quick_cap(values[i], inner, outer, is_rough, slopes[i])
+                              : soft_cap(values[i], inner, outer, slopes[i]);
     }
   }
 
@@ -45,7 +70,7 @@ struct Logits {
   // From the gradient of a logit to that of its stored number.
   DEVICE Real chain(int i, Real gradient) const {
     if (MASKS_CLASSES && slopes[i] == 0) return 0;
-    return TRANSFORM ? gradient * slopes[i] : gradient;
+    return TRANSFORM == 2 ? gradient * slopes[i] : gradient;
   }
 };
 

@@ -41,6 +41,11 @@ struct alignas(16) Slope {
     for (int i = 0; i < WIDTH; i++) x[i] = at(logits, i, weights ? weights[i] : 1, false);
     return Vector<>::pack(x);
   }
+
+  // A gradient in half precision hides the errors of a rough soft cap, unless the cap is high.
+  DEVICE Vector<> at(const Call& call, const Vector<>& stored) const {
+    return at(Logits<>(call, stored, !HAS_HIGH_CAP));
+  }
 };
 
 // An empty sum. The compiler may drop an addition of -0, but not one of +0, which can change a
@@ -228,11 +233,13 @@ DEVICE Slope saved_slope(const Call& call, i64 row, int label) {
 // Multiplies a row's slope by its weight, its upstream and `scale`, the call's `gradient_scale`.
 DEVICE Slope with_gain(const Call& call, i64 row, const Slope& slope, Real scale) {
   const auto [maximum, a, b, label] = slope;
-  const Real gain = row_weight(call, row) * scale * real_or(call.upstream, row, Real(1));
+  const Real common = common_slope(call);
+  const Real gain = row_weight(call, row) * scale * real_or(call.upstream, row, Real(1)) * common;
   if (!HAS_ENTROPY) return {maximum, a * gain, b * gain, label * gain};
   // Here `a` is 1 / sum, `b` the mean gap, and `label` the odds against the label.
   const char* upstream = locate(call.upstream, row);
-  const Real of_entropy = load_real(call.upstream, upstream + call.upstream.step);
-  const Real of_p = load_real(call.upstream, upstream + 2 * call.upstream.step) - of_entropy * b;
+  const Real of_entropy = common * load_real(call.upstream, upstream + call.upstream.step);
+  const Real of_sum = common * load_real(call.upstream, upstream + 2 * call.upstream.step);
+  const Real of_p = of_sum - of_entropy * b;
   return {maximum, a * (of_p - gain), a * of_entropy, gain / (1 + 1 / label) + of_p / (1 + label)};
 }

@@ -75,18 +75,21 @@ DEVICE double denominator_of(const Call& call) {
 
 DEVICE double reciprocal_or_zero(double x) { return x != 0 ? 1 / x : 0; }
 
-// For one thread, once `all` holds the sums over every position.
-DEVICE void write_summary(const Call& call, const Partial& all) {
+DEVICE Summary summary_of(const Call& call, const Partial& all, bool averages) {
   const double divisor = has_denominator(call) ? denominator_of(call) : all.weight;
   const double total = all.invalid ? not_a_number() : all.total;
   const double mean = divisor != 0 ? total / divisor : isfinite(total) ? call.empty : total;
-  const double scale = call.averages ? reciprocal_or_zero(divisor) : 1;
-  *call.summary = {0, total, all.weight, divisor, scale, all.count, all.invalid};
-  const double value = call.averages ? mean : total;
+  const double scale = averages ? reciprocal_or_zero(divisor) : 1;
+  return {averages ? mean : total, total, all.weight, divisor, scale, all.count, all.invalid};
+}
+
+// For one thread, once `all` holds the sums over every position.
+DEVICE void write_summary(const Call& call, const Partial& all) {
+  const Summary summary = *call.summary = summary_of(call, all, call.averages);
   if (call.value && call.input.kind == FLOAT64)
-    *static_cast<double*>(call.value) = value;
+    *static_cast<double*>(call.value) = summary.value;
   else if (call.value)
-    *static_cast<float*>(call.value) = narrowed<float>(value);
+    *static_cast<float*>(call.value) = narrowed<float>(summary.value);
 }
 
 // Every thread of the grid ends a forward pass with this.

@@ -10,7 +10,7 @@ using u8 = unsigned char;
 
 #define DEVICE __device__ __forceinline__
 
-constexpr int MAX_AXES = 8, MAX_PARAMETERS = 4;
+constexpr int MAX_AXES = 8, MAX_PARAMETERS = 6;
 enum Kind { UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
 // What stands in place of the label of a position that is not kept.
@@ -48,6 +48,7 @@ struct Call {
   double* sequence_scales;
   void* slopes;
   void* table;
+  double* results;
   u64* ticket;
   Partial* partials;
   void* piece_results;
@@ -55,14 +56,14 @@ struct Call {
   i64 positions, sequence_length;
   double fixed_denominator, empty, grad_scale;
 
-  i64 classes, indices, index_run, has_labels, averages, keeps_all;
+  i64 classes, indices, index_run, table_mean, has_labels, averages, keeps_all;
   i64 sentinel_count;
   u64 sentinels[9];
   i64 ignores_nan;
   double parameters[MAX_PARAMETERS], transform[4];
   float parameters32[MAX_PARAMETERS], transform32[4];
 
-  i64 is_backward, is_counted, pieces, chunk;
+  i64 is_backward, is_counted, samples, pieces, chunk;
   i64 counting_chunk, tile_width, is_cleared;
-  i64 counting_pieces, counts_in_vectors, group, cache_bytes, vectorised;
+  i64 counting_pieces, counts_in_vectors, group, cache_bytes, vectorised, slices, sums_on_chip;
 };

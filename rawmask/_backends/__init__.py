@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,9 +11,23 @@ from rawmask._arrays.dtypes import FLOAT64, DType
 from rawmask._arrays.errors import BackendError
 from rawmask._problem.call import SHORT_ROW, Call
 from rawmask._problem.catalogue import Formula
+from rawmask._problem.layout import Shape, permuted
 from rawmask._problem.record import STATS, SUMMARY_WORDS
 
 _INT32 = np.dtype(np.int32)
+
+
+class KeptRows(NamedTuple):
+    """A linear form's kept rows, in slots. A spare slot has the row and label MASKED."""
+
+    slots: Array  # of each row: its slot, MASKED, or BAD if it is kept but found none
+    rows: Array  # this and the next two are by slot
+    labels: Array
+    weights: Array  # what a row's loss is multiplied by in the total; NaN for bad data
+    left_out: Array  # the number of kept rows that found no slot
+    poison: Array  # NaN if there are any, or else 1
+    scale: Array  # the call's d value / d total, times that
+    largest: Array  # of the finite weights, or 1 if that is 0
 
 
 class Backend(Protocol):
@@ -29,6 +43,15 @@ class Backend(Protocol):
 
     def backward(self, call: Call) -> None:
         """The gradient, from an `upstream` and the arrays that `forward` saved."""
+
+    def compact(self, call: Call, max_kept: int | None) -> KeptRows:
+        """From what `count` left."""
+
+    def take(self, source: Array, index: Array | None, out: Array, factor: Array | None) -> None:
+        """`out[i] = factor * source[index[i]]`, by rows. The source may be overwritten.
+
+        An index of MASKED gives zeros, and BAD gives NaN. A 0 stays 0, whatever the factor.
+        """
 
 
 def choose_backend(name: str | None, is_on_host: bool, formula: Formula) -> Backend:
@@ -87,42 +110,40 @@ SAVED = tuple(saved_arrays(0, SHORT_ROW + 1, 0, FLOAT64, labels=True, slopes=Tru
 
 
 def allocate_saved(call: Call, empty: Callable[..., Array], labels: bool, slopes: bool) -> None:
+    """Those that the caller has not brought."""
     problem = call.problem
-    if "summary" in call.arrays:  # the caller has brought them all
-        return
-    if not (labels or slopes or problem.reduction == "sequence_mean"):
-        return call.attach("summary", empty(SUMMARY_WORDS, FLOAT64))
-    sequences = call.positions[0] if problem.reduction == "sequence_mean" else None
-    saved = saved_arrays(
-        call.size,
-        problem.classes,
-        sequences,
-        problem.real,
-        labels,
-        slopes * problem.formula.saved_fields,
-    )
-    for name, (length, dtype) in saved.items():
-        call.attach(name, empty(length, dtype))
+    if labels or slopes or problem.reduction == "sequence_mean":
+        sequences = call.positions[0] if problem.reduction == "sequence_mean" else None
+        fields = slopes * problem.formula.saved_fields
+        saved = saved_arrays(call.size, problem.classes, sequences, problem.real, labels, fields)
+        for name, (length, dtype) in saved.items():
+            if name not in call.arrays:
+                call.attach(name, empty(length, dtype))
+    elif "summary" not in call.arrays:
+        call.attach("summary", empty(SUMMARY_WORDS, FLOAT64))
 
 
 def allocate_values(call: Call, empty: Callable[..., Array]) -> None:
     if "values" not in call.arrays:
-        planes = (len(STATS),) * call.problem.formula.has_entropy
-        call.attach("values", empty(planes + call.positions, call.problem.real))
+        problem = call.problem
+        shape = (len(STATS),) * problem.formula.has_entropy + call.positions
+        call.attach("values", _in_order(empty, shape, problem.real, problem.order))
 
 
-def table_of(call: Call, zeros: Callable[..., Array]) -> Array:
+def table_of(call: Call, allocate: Callable[..., Array]) -> Array:
     """Unlike the other outputs, a caller must bring this one as an array, not an address."""
     if "table" not in call.arrays:
-        call.attach("table", zeros((call.samples, *call.problem.table), FLOAT64))
+        call.attach("table", allocate((call.samples, *call.problem.table), FLOAT64))
     return call.arrays["table"]
 
 
-def new_gradient(call: Call, allocate: Callable[..., Array]) -> Any:
-    problem = call.problem
-    if not problem.channels_last:
-        return allocate(call.arrays["input"].shape, problem.dtype)
-    assert problem.axis is not None
-    order = list(range(len(call.positions)))
-    order.insert(problem.axis, len(order))
-    return allocate((*call.positions, problem.classes), problem.dtype).transpose(order)
+def new_gradient(call: Call, allocate: Callable[..., Array]) -> Array:
+    return _in_order(
+        allocate, call.arrays["input"].shape, call.problem.dtype, call.problem.gradient_order
+    )
+
+
+def _in_order(allocate: Callable[..., Array], shape: Shape, dtype: DType, order: Shape) -> Array:
+    if not order:
+        return allocate(shape, dtype)
+    return allocate(permuted(shape, order), dtype).transpose(np.argsort(order).tolist())

@@ -86,7 +86,7 @@ def make_call(task: Task, arrays: dict[str, Array], settings: Settings) -> Call:
     specs = []
     for name, array in arrays.items():
         if array.ndim > MAX_AXES or not is_loadable(array, name != "input"):
-            arrays[name] = array = _loadable(name, array)
+            arrays[name] = array = loadable(name, array)
         specs.append((name, array.shape, array.strides, array.dtype))
     call = Call(describe(task, settings.reduction, *specs), settings, arrays)
     for name, array in arrays.items():
@@ -128,7 +128,7 @@ def _readable_size(dtype: DType, or_integers: bool) -> int:
     return dtype.itemsize * is_readable
 
 
-def _loadable(name: str, array: Array) -> Array:
+def loadable(name: str, array: Array) -> Array:
     """`array`, or a copy of it if the kernels cannot read it as it lies."""
     if array.ndim > MAX_AXES and 0 not in array.strides:
         with beside(array):

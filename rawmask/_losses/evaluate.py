@@ -57,8 +57,10 @@ def evaluate(task: Task, operands: dict[str, Any], options: Mapping[str, Any]) -
         input_dtype, grad_out = arrays["input"].dtype, arrays.pop("grad_out", None)
         if grad_out is not None:
             check_grad_out(grad_out, arrays, loans.get("grad_out"))
-            # The kernels write native, aligned numbers; otherwise they get a stand-in.
-            if is_loadable(grad_out) and grad_out.ndim <= MAX_AXES:
+            # The kernels write native, aligned numbers, in their order; or they get a stand-in.
+            is_in_order = task.axis is None and settings.reduction != "sequence_mean"
+            is_in_order |= grad_out.flags.c_contiguous
+            if is_in_order and is_loadable(grad_out) and grad_out.ndim <= MAX_AXES:
                 arrays["gradient"] = grad_out
         if settings.by_axis is not None or formula.has_overlaps:
             task = tables.checked(task, settings, "denominator" in arrays)

@@ -8,7 +8,9 @@ import numpy as np
 from rawmask._arrays.device import Array, get_device
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType, is_half
 from rawmask._arrays.placement import float_dtype, namespace
+from rawmask._backends import Backend
 from rawmask._backends.rounding import round_up
+from rawmask._losses.calls import loadable
 
 FACTORS = ("input", "linear_weight", "linear_bias")
 TEACHERS = ("teacher_input", "teacher_weight", "teacher_bias")
@@ -24,16 +26,17 @@ class Layer:
     def __init__(
         self, input: Array, weight: Array, bias: Array | None, multiply: Multiply | None
     ) -> None:
-        self.input, self.stored_weight, self.bias = input, weight, bias
+        self.input, self.stored_weight, self.bias = loadable("a factor", input), weight, bias
         self.xp, self.classes = namespace(input), len(weight)
         is_on_host = self.xp is np
         self.multiply = multiply or (_multiply if is_on_host else get_device().multiply)
         dtypes = {float_dtype(x, "a factor") for x in (input, weight, bias) if x is not None}
         self.real = FLOAT64 if FLOAT64 in dtypes else FLOAT32
         self.dtype = dtypes.pop() if not is_on_host and _suit_tensor_cores(dtypes) else self.real
-        # float16 has too little range for logits, and for their gradient unless that is scaled.
+        if bias is not None and is_on_host:  # where NumPy would convert it for each row
+            self.bias = bias.astype(self.real)
+        # float16 has too little range for the logits' gradient, unless that is scaled.
         self.is_float16 = self.dtype.name == "float16"
-        self.logits_dtype = FLOAT32 if self.is_float16 else self.dtype
         # On a GPU the rows are padded, and the classes past the last multiple multiplied apart.
         self.multiple = 1 if is_on_host else ALIGNED_CLASSES
         edges = sorted({0, self.classes - self.classes % self.multiple, self.classes})
@@ -43,7 +46,8 @@ class Layer:
         """As BLAS needs it. An excluded class's row may hold NaN, which 0 would not cancel."""
         weight = self.stored_weight.astype(self.dtype, copy=False)
         if class_mask is not None:
-            return self._only(weight, class_mask != 0)
+            bits = self.xp.ascontiguousarray(weight).view(f"u{self.dtype.itemsize}")
+            return (bits * (class_mask != 0)[:, None]).view(self.dtype)  # `where` has no bfloat16
         is_dense = weight.flags.c_contiguous or weight.flags.f_contiguous
         return weight if is_dense else self.xp.ascontiguousarray(weight)
 
@@ -52,27 +56,15 @@ class Layer:
             :, : self.classes
         ]
 
-    def project(self, weight: Array, rows: Array, is_used: Array, logits: Array) -> Array:
-        """Write these rows' logits, and return their inputs."""
-        input = self.input
-        index: list[Array] = []
-        for size in reversed(input.shape[1:-1]):  # reshaping a sliced input would copy all of it
-            index.insert(0, rows % size)
-            rows = rows // size
-        hidden = (input if input.ndim > 1 else input[None])[(rows, *index)]
-        hidden = hidden.astype(self.dtype, copy=False)
-        if self.xp is not np:  # a spare slot may have fetched a masked NaN
-            hidden = self._only(hidden, is_used)
+    def project(self, backend: Backend, weight: Array, rows: Array, logits: Array) -> Array:
+        """Write these rows' logits, and return their inputs. A spare slot gets zeros."""
+        hidden = self.xp.empty((len(rows), self.input.shape[-1]), self.dtype)
+        backend.take(self.input, rows, hidden, None)
         for part in self.parts:
             self.multiply(hidden, weight[part].T, logits[:, part], False)
         if self.bias is not None:
-            logits += self.bias.astype(logits.dtype, copy=False)
+            logits += self.bias
         return hidden
-
-    def _only(self, matrix: Array, rows: Array) -> Array:
-        """A copy with zeros in the other rows. CuPy's `where` takes no bfloat16."""
-        bits = self.xp.ascontiguousarray(matrix).view(f"u{self.dtype.itemsize}")
-        return (bits * rows[:, None]).view(self.dtype)
 
 
 def _suit_tensor_cores(dtypes: set[DType]) -> bool:

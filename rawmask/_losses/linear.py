@@ -125,14 +125,14 @@ def _run(
     # chunk's logits exist, and be scaled later. That saves a product.
     is_reduced = call.settings.reduction != "none"
     loss, gradients = call.run(wanted if is_reduced else [])
-    unclaimed, names = [gradients], list(factors)
+    unclaimed, names, finish = [gradients], list(factors), call.projection.finish
+    dtypes = {key: factors[key].dtype for key in wanted}
 
     def backward(upstream: Array) -> list[Array | None]:
         if is_reduced:  # the first call takes the stored gradients; a later one recomputes
-            found = unclaimed.pop() if unclaimed else call.run(wanted)[1]
-            call.projection.scale(found, upstream)
+            found = finish(unclaimed.pop() if unclaimed else call.run(wanted)[1], dtypes, upstream)
         else:
-            found = call.run(wanted, upstream)[1]
+            found = finish(call.run(wanted, upstream)[1], dtypes)
         return [found.get(key) for key in names]
 
     loss._node = new_node(list(factors.values()), loss.dtype, backward)

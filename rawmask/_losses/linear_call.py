@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from rawmask._arrays.device import Array, on_device
-from rawmask._arrays.dtypes import FLOAT64
 from rawmask._arrays.errors import DataError, ShapeError, integer
-from rawmask._arrays.placement import beside, float_dtype, namespace
+from rawmask._arrays.placement import beside, float_dtype
 from rawmask._losses.calls import REFUSALS, gather, make_call, named, warn_of_traps
 from rawmask._losses.layer import FACTORS, TEACHERS, Multiply
 from rawmask._losses.masks import absent_input
-from rawmask._losses.projection import Projection
-from rawmask._losses.result import Loss, mean_value
-from rawmask._problem.call import Call
-from rawmask._problem.catalogue import Task
+from rawmask._losses.projection import Gradients, Projection
+from rawmask._losses.result import Loss
+from rawmask._problem.catalogue import CATALOGUE, Task
 from rawmask._problem.options import MEANS, VALUE_OPTIONS
 from rawmask._problem.record import MASKED, summary_field
 from rawmask._problem.shapes import check_vector
+
+_SUM = Task(CATALOGUE["masked_mean"])
 
 
 class LinearCall:
@@ -55,43 +55,49 @@ class LinearCall:
             }
             if not on_device(labels):
                 _refuse_too_many(name, labels, max_kept, self.counted.positions)
-            self.weights = _row_weights(self.counted)
-            self.projection = Projection(
-                task, backend, matrices, by_class, labels, max_kept, multiply
-            )
+            kept = backend.compact(self.counted, max_kept)
+            self.projection = Projection(task, backend, matrices, by_class, kept, multiply)
 
-    def run(
-        self, wanted: Sequence[str], upstream: Array | None = None
-    ) -> tuple[Loss, dict[str, Array]]:
-        """The loss, and the `wanted` factors' gradients in at least float32."""
-        with beside(self.weights), np.errstate(all="ignore"):
-            gains = self.weights * summary_field(self.counted.arrays["summary"], "scale")
+    def run(self, wanted: Sequence[str], upstream: Array | None = None) -> tuple[Loss, Gradients]:
+        """`upstream` has the value's shape, and goes with the reduction "none"."""
+        projection, kept, size = self.projection, self.projection.kept, self.counted.size
+        xp, planes, values = projection.xp, projection.planes, None
+        with beside(kept.rows), np.errstate(all="ignore"):
+            if self.settings.reduction == "none":
+                values = xp.empty((*planes, len(kept.rows)), projection.real)
             if upstream is not None:
-                gains = gains * upstream.reshape(
-                    *upstream.shape[: self.projection.has_planes],
-                    self.weights.size if self.settings.reduction == "none" else 1,
+                upstream = upstream.reshape(*planes, size)[..., kept.rows]
+            summaries, gradients = projection.run(wanted, upstream, values)
+            loss = self._loss(summaries)
+            if values is not None:
+                loss.value = xp.empty(planes + self.counted.positions, projection.real)
+                by_slot, by_row = (
+                    x.reshape(math.prod(planes), n).T
+                    for x, n in ((values, len(kept.rows)), (loss.value, size))
                 )
-            losses, invalid, gradients = self.projection.run(gains, wanted)
-            return self._loss(self.weights * losses, invalid), gradients
+                projection.backend.take(by_slot, kept.slots, by_row, None)
+            return loss, gradients
 
-    def _loss(self, losses: Array, invalid: Array) -> Loss:
-        xp, reduction = namespace(losses), self.settings.reduction
-        weight, count, divisor = (
-            summary_field(self.counted.arrays["summary"], name)
-            for name in ("weight", "count", "divisor")
+    def _loss(self, summaries: Array) -> Loss:
+        """The chunks' totals are added up, and divided, as any loss's terms are."""
+        counted, is_mean = self.counted.arrays["summary"], self.settings.reduction in MEANS
+        kept = self.projection.kept
+        arrays = {"input": summary_field(summaries, "total")}
+        arrays["sample_weight"] = kept.poison[None]
+        arrays |= {"denominator": summary_field(counted, "divisor")} if is_mean else {}
+        settings = self.settings._replace(reduction="mean" if is_mean else "sum")
+        self.projection.backend.forward(make_call(_SUM, arrays, settings), False, False)
+        invalid = sum(
+            (summary_field(summaries[i], "invalid") for i in range(len(summaries))), kept.left_out
         )
-        invalid = xp.asarray(invalid)
-        total = xp.where(invalid == 0, losses.sum(), math.nan)
-        if reduction == "none":
-            value = losses.reshape(losses.shape[:-1] + self.counted.positions)
-        else:
-            value = mean_value(total, divisor, self.settings.empty) if reduction in MEANS else total
-        fields = {"total": total, "weight": weight, "count": count, "invalid": invalid}
         return Loss(
-            value=value.astype(self.projection.real),
-            _reduction=reduction,
-            _divisor=divisor,
-            **fields,
+            value=summary_field(arrays["summary"], "value").astype(
+                self.projection.real, copy=False
+            ),
+            total=summary_field(arrays["summary"], "total"),
+            invalid=self.projection.xp.asarray(invalid),
+            _summary=counted,
+            _reduction=self.settings.reduction,
         )
 
 
@@ -133,15 +139,3 @@ def _refuse_too_many(
             f"{name}: {len(kept)} rows are kept, but max_kept is {max_kept}. The first beyond it "
             f"is at {first}. Raise max_kept, or leave it out."
         )
-
-
-def _row_weights(call: Call) -> Array:
-    """What each row's loss is multiplied by in the total; 0 where it is masked."""
-    arrays, sequences = call.arrays, call.sequences
-    is_kept = (arrays["labels"] != MASKED).reshape(call.positions)
-    weights = is_kept.astype(FLOAT64)
-    if "sample_weight" in arrays:
-        weights = namespace(is_kept).where(is_kept, arrays["sample_weight"].astype(FLOAT64), 0.0)
-    if sequences and weights.size:
-        weights = weights.reshape(sequences, -1) * arrays["sequence_scales"][:, None]
-    return weights.reshape(-1)

@@ -126,4 +126,4 @@ def absent_input(neighbour: Array, shape: tuple[int, ...]) -> Array:
     """Stands for an input in the counting pass, which needs its shape but never reads it."""
     xp = namespace(neighbour)
     with beside(neighbour):
-        return xp.broadcast_to(xp.zeros((), FLOAT64), shape)
+        return xp.broadcast_to(xp.empty((), FLOAT64), shape)

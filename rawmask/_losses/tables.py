@@ -7,18 +7,20 @@ import numpy as np
 from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import FLOAT64
 from rawmask._arrays.placement import namespace
-from rawmask._autodiff.tape import Tape, new_node
+from rawmask._autodiff.tape import new_node
 from rawmask._autodiff.variable import Variable, is_watched
-from rawmask._backends import SAVED, Backend, table_of
+from rawmask._backends import SAVED, Backend
 from rawmask._losses.backward import Backward
 from rawmask._losses.calls import make_call
 from rawmask._losses.overlaps import Dice
-from rawmask._losses.result import Loss, dice_result, mean_value
+from rawmask._losses.result import Loss
 from rawmask._problem.call import Call
 from rawmask._problem.catalogue import Task
 from rawmask._problem.layout import Shape
 from rawmask._problem.options import MEANS, Settings
-from rawmask._problem.record import COUNT, INPUTS, TOTAL, WEIGHT, summary_field
+from rawmask._problem.record import INPUTS, SUMMARY
+
+_RESULTS = SUMMARY.names[:-1]
 
 
 def checked(task: Task, settings: Settings, has_denominator: bool) -> Task:
@@ -41,75 +43,65 @@ def along_axis(call: Call) -> Shape:
 
 
 def compute(task: Task, settings: Settings, backend: Backend, call: Call, watched: Any) -> Loss:
-    with np.errstate(all="ignore"):
-        return (_dice if task.formula.has_overlaps else _by_axis)(
-            task, settings, backend, call, watched
-        )
+    xp, is_dice = namespace(call.arrays["input"]), task.formula.has_overlaps
+    length = 1 if is_dice else call.problem.table[1]
+    call.attach("results", xp.empty((len(_RESULTS), length), FLOAT64))
+    return (_dice if is_dice else _by_axis)(task, settings, backend, call, watched)
+
+
+def _fields(call: Call) -> dict[str, Array]:
+    """Views of the table's `results`."""
+    results, dtypes = call.arrays["results"], {"value": call.problem.real, "count": np.int64}
+    return {
+        name: results[i].view(dtypes.get(name, FLOAT64))[: results.shape[1]]
+        for i, name in enumerate(_RESULTS)
+    }
 
 
 def _by_axis(task: Task, settings: Settings, backend: Backend, call: Call, watched: Any) -> Loss:
-    arrays, shape, xp = call.arrays, along_axis(call), namespace(call.arrays["input"])
-    table = table_of(call, xp.zeros)[0]
-    divisor = table[WEIGHT] if settings.reduction == "mean" else xp.ones(table.shape[1])
-    if call.has_denominator:
-        given = arrays.get("denominator")
-        divisor = xp.zeros(table.shape[1]) + (
-            settings.denominator if given is None else given.reshape(())
-        )
-
-    def spread(upstream: Any) -> Array:
-        return xp.where(divisor == 0, 0, upstream / divisor).reshape(shape)
-
-    if settings.grad:  # which needs each index's divisor first
-        is_counted = settings.reduction == "mean" and not call.has_denominator
-        if is_counted:
-            backend.count(call, task.formula.loss)
+    arrays, shape, fields = call.arrays, along_axis(call), _fields(call)
+    scale, is_mean = fields.pop("scale").reshape(shape), settings.reduction == "mean"
+    if settings.grad and is_mean:  # which needs each index's divisor first
+        backend.count(call, task.formula.loss)
         operands = {name: x for name, x in arrays.items() if name in (*INPUTS, "gradient")}
-        call = make_call(task, operands | {"upstream": spread(1)}, settings)
-        call.is_counted = is_counted
-        for name in arrays.keys() & {*SAVED, "table"}:
+        call = make_call(task, operands | {"upstream": scale}, settings)
+        call.is_counted = True
+        for name in arrays.keys() & {*SAVED, "table", "results"}:
             call.attach(name, arrays[name])
     backend.forward(call, settings.grad, bool(watched))
     arrays.update(call.arrays)
 
-    total, real = table[TOTAL], call.problem.real
-    loss = Loss(
-        value=mean_value(total, divisor, settings.empty).astype(real),
-        total=total,
-        weight=table[WEIGHT],
-        count=table[COUNT].astype(np.int64),
-        invalid=summary_field(arrays["summary"], "invalid"),
-        _reduction=settings.reduction,
-        _divisor=divisor,
-    )
+    fields["_divisor"] = fields.pop("divisor")
+    loss = Loss(**fields, _summary=arrays["summary"], _reduction=settings.reduction)
     if watched:
         backward = Backward(task, settings, backend, call, is_watched(watched[1]))
-        loss._node = new_node(
-            watched, real, np.errstate(all="ignore")(lambda x: backward(spread(x)))
-        )
+        spread = np.errstate(all="ignore")(lambda upstream: upstream.reshape(shape) * scale)
+        loss._node = new_node(watched, call.problem.real, lambda x: backward(spread(x)))
     return loss
 
 
 def _dice(task: Task, settings: Settings, backend: Backend, call: Call, watched: Any) -> Loss:
-    arrays, real = call.arrays, call.problem.real
-    table = table_of(call, namespace(arrays["input"]).zeros)
+    arrays, real, xp = call.arrays, call.problem.real, namespace(call.arrays["input"])
     given = {"gradient": arrays.pop("gradient")} if "gradient" in arrays else {}
+    if settings.grad or watched:
+        call.attach("slopes", xp.empty((call.samples, *call.problem.table), real))
     backend.forward(call, False, True)
-    backward = Backward(task, settings, backend, call, False)
+    slopes, backward = arrays.pop("slopes", None), Backward(task, settings, backend, call, False)
 
-    def pull_back(upstream: Array) -> list[Array]:
-        of_table = namespace(upstream).ascontiguousarray(upstream.astype(real))
+    def pull_back(of_table: Array) -> list[Array]:
+        of_table = xp.ascontiguousarray(of_table)
         return [backward.run(task, backward.operands | given, table=of_table)["gradient"]]
 
-    tape = Tape()
-    overlaps = (
-        tape.watch(table)
-        if settings.grad
-        else Variable(table, new_node(watched[:1], FLOAT64, pull_back))
-    )
-    counts = {name: summary_field(arrays["summary"], name) for name in ("count", "invalid")}
-    loss = dice_result(Dice.of(task), overlaps, settings.reduction, settings.empty, real, **counts)
     if settings.grad:
-        (arrays["gradient"],) = pull_back(tape.gradient(loss, overlaps, settings.grad_scale))
-        return loss.__copy__()
-    return loss
+        (arrays["gradient"],) = pull_back(slopes)
+    overlaps = Variable(arrays["table"], new_node(watched[:1], real, pull_back))
+    fields = {name: x[0, ...] for name, x in _fields(call).items()}
+    return Loss(
+        **{name: fields[name] for name in ("value", "total", "weight")},
+        _node=new_node([overlaps], real, np.errstate(all="ignore")(lambda x: [x * slopes])),
+        _summary=arrays["summary"],
+        _reduction=settings.reduction,
+        _divisor=fields["divisor"],
+        _dice=Dice.of(task) if settings.reduction == "mean" else None,
+        _overlaps=overlaps,
+    )

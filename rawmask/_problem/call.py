@@ -23,6 +23,8 @@ from rawmask._problem.layout import (
     c_order_layout,
     encode,
     lay_out,
+    memory_order,
+    permuted,
     sentinel_bits,
     without,
 )
@@ -60,7 +62,8 @@ class Problem:
     reduction: str
     has_sentinels: bool
     keeps_all: bool  # so a mean's divisor is the number of positions
-    channels_last: bool  # a new gradient keeps the input's contiguous rows
+    order: Shape  # in which the kernels take the positions' axes; () is their own
+    gradient_order: Shape  # of a new gradient's axes in memory, which follows the input's
     table: Shape  # its fields and indices, or () if the result is no table
     by_axis: int | None
     per_sample: bool  # the table has a part for each index of the first axis
@@ -124,10 +127,15 @@ def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType
             raise ShapeError("reduction='sequence_mean' needs positions with at least one axis.")
         length = math.prod(positions[1:])
 
-    layouts = []
+    layouts, order = [], _order(reduction, arrays) if axis is None else ()
     for name, shape, strides, dtype in arrays:
+        if name == "values":
+            continue
         class_axis = axis if name == "input" else _checked(name, shape, dtype, task, input, axis)
-        layout = lay_out(shape, strides, dtype, positions, class_axis)
+        if order:
+            missing = len(order) - len(shape)
+            shape, strides = (permuted(((1,) * missing + x), order) for x in (shape, strides))
+        layout = lay_out(shape, strides, dtype, permuted(positions, order), class_axis)
         if name == "class_mask" and shape[class_axis or 0] == 1:
             layout = layout._replace(step=0)
         layouts.append((name, layout))
@@ -137,12 +145,24 @@ def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType
         name = "axis" if task.formula.has_overlaps else "by_axis"
         by_axis = shapes.position_axis(name, task.by_axis, positions, reduction)
         task = task._replace(by_axis=by_axis)
-        indices, run = positions[by_axis], math.prod(positions[by_axis + 1 :]) or 1
+        inside = permuted(positions, order)[(order.index(by_axis) if order else by_axis) + 1 :]
+        indices, run = positions[by_axis], math.prod(inside) or 1
     elif task.formula.has_overlaps:
         indices = shapes.dice_classes(classes)
     warning = _trap(task.formula, classes, reduction, length, arrays)
-    problem = _problem(task, reduction, axis, classes, inner, indices, run, warning, *layouts)
+    gradient_order = order
+    if axis is not None and classes > 1 and inner > 1 and layouts[0][1].has_contiguous_rows:
+        gradient_order, inner = (*without(tuple(range(len(input))), axis), axis), 1
+    sizes = classes, inner, indices, run
+    problem = _problem(task, reduction, axis, *sizes, order, gradient_order, warning, *layouts)
     return problem, positions, size, length or 1
+
+
+def _order(reduction: str, arrays: Any) -> Shape:
+    """A pointwise kernel walks through its output in order, or else through its input."""
+    _, shape, strides, _ = next((x for x in arrays if x[0] in ("gradient", "values")), arrays[0])
+    order = memory_order(shape, strides)
+    return () if reduction == "sequence_mean" and order and order[0] else order
 
 
 def _trap(formula: Formula, classes: int, reduction: str, length: int, arrays: Any) -> str | None:
@@ -223,10 +243,12 @@ def _problem(
     inner: int,
     indices: int,
     index_run: int,
+    order: Shape,
+    gradient_order: Shape,
     warning: str | None,
     *named_layouts: tuple[str, Layout],
 ) -> Problem:
-    """`inner` is the number of positions after the class axis."""
+    """`inner` is the number of positions after the class axis, in a new gradient."""
     layouts, formula = dict(named_layouts), task.formula
     dtype = layouts["input"].dtype
     if "class_mask" in layouts:
@@ -237,27 +259,25 @@ def _problem(
         formula = variant(formula, has_weight=True)
     if formula.is_soft and ("weight" in layouts or task.parameters):
         formula = variant(formula, adjusts_target=True)
-    channels_last = classes > 1 and inner > 1 and layouts["input"].has_contiguous_rows
-    layouts.setdefault("gradient", c_order_layout(dtype, classes, 1 if channels_last else inner))
+    layouts.setdefault("gradient", c_order_layout(dtype, classes, inner))
     keeps_all = not (
         formula.has_labels or task.sentinels or "mask" in layouts or "sample_weight" in layouts
     )
 
-    # The kernels only add a table up. Its means are taken afterwards.
+    # The kernels first add a table up, and take its means afterwards.
     fields = OVERLAPS if formula.has_overlaps else INDEX_FIELDS
     table = (fields, indices) if formula.has_overlaps or task.by_axis is not None else ()
-    per_sample, reduction = (
-        bool(table) and reduction == "sequence_mean",
-        "sum" if table else reduction,
-    )
-    parameters = () if formula.has_overlaps else task.parameters
-
     call = np.zeros((), CALL)
+    per_sample, call["table_mean"] = (
+        bool(table) and reduction == "sequence_mean",
+        reduction == "mean",
+    )
+    reduction = "sum" if table else reduction
     call["indices"], call["index_run"] = indices, index_run
     call["classes"], call["has_labels"] = classes, formula.has_labels
     call["averages"], call["keeps_all"] = reduction in MEANS, keeps_all and reduction == "mean"
     with np.errstate(over="ignore"):
-        for name, values in (("parameters", parameters), ("transform", task.transform)):
+        for name, values in (("parameters", task.parameters), ("transform", task.transform)):
             call[name][: len(values)] = call[f"{name}32"][: len(values)] = values
     if task.sentinels:
         patterns = sentinel_bits(task.sentinels, layouts["target"].dtype)
@@ -278,7 +298,8 @@ def _problem(
         reduction=reduction,
         has_sentinels=bool(task.sentinels),
         keeps_all=keeps_all,
-        channels_last=channels_last,
+        order=order,
+        gradient_order=gradient_order,
         table=table,
         by_axis=task.by_axis,
         per_sample=per_sample,

@@ -11,6 +11,7 @@ from rawmask._problem.options import flag, ignored_indices, ignored_values, in_r
 
 # What is done to each logit as it is loaded: nothing, `inner * x`, or `outer * tanh(inner * x)`.
 UNCHANGED, SCALED, CAPPED = range(3)
+HIGH_CAP = 32  # up to this, a tanh that errs by 3e-7 moves no probability by more than 1e-5
 
 # What is computed from a pair of rows. For distillation, the first is the student's.
 COSINE, FORWARD_KL, REVERSE_KL, JENSEN_SHANNON = range(4)
@@ -62,6 +63,7 @@ class Formula:
     # These follow from a call's arguments.
     transform: int = UNCHANGED
     teacher_transform: int = UNCHANGED
+    has_high_cap: bool = False  # above HIGH_CAP
     masks_classes: bool = False
     adjusts_target: bool = False  # a soft target is smoothed, and multiplied by `weight`
     has_weight: bool = False  # a pointwise loss is multiplied by `weight`
@@ -94,7 +96,7 @@ TRAITS = (
     "has_target", "has_labels", "is_soft", "unit_input", "unit_target", "weighs_classes",
     "subtracts_entropy", "has_entropy", "picks_label", "pairing", "transform", "teacher_transform",
     "masks_classes", "adjusts_target", "positive_parameter", "has_domain", "has_weight", "by_index",
-    "second_gradient",
+    "second_gradient", "has_high_cap",
 )  # fmt: skip
 variant = functools.cache(replace)  # the same changes give the same object
 
@@ -226,7 +228,8 @@ def _with_transforms(task: Task, given: Mapping[str, Any]) -> Task:
         kind, numbers = _transform(given, "", 1.0)
         if kind == UNCHANGED:
             return task
-        return task._replace(formula=variant(task.formula, transform=kind), transform=numbers)
+        formula = variant(task.formula, transform=kind, has_high_cap=numbers[1] > HIGH_CAP)
+        return task._replace(formula=formula, transform=numbers)
     temperature, beta = task.parameters
     (kind, numbers), (teachers, more) = (
         _transform(given, x, temperature) for x in ("", "teacher_")

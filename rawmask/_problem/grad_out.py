@@ -10,6 +10,7 @@ from rawmask._arrays.dtypes import INTEGERS, native
 from rawmask._arrays.errors import ShapeError
 from rawmask._arrays.foreign import Loan
 from rawmask._arrays.placement import float_dtype
+from rawmask._problem.layout import memory_order
 
 
 def check_grad_out(grad_out: Array, arguments: Mapping[str, Array], loan: Loan | None) -> None:
@@ -21,7 +22,7 @@ def check_grad_out(grad_out: Array, arguments: Mapping[str, Array], loan: Loan |
         )
     if grad_out.dtype != dtype:
         raise TypeError(f"grad_out has dtype {grad_out.dtype}; expected the input's, {dtype}.")
-    if not grad_out.flags.c_contiguous:
+    if not grad_out.flags.c_contiguous and not _is_dense_like(grad_out, input):
         raise ValueError("grad_out is not C-contiguous. Make it with empty(input.shape, dtype).")
     if not getattr(grad_out.flags, "writeable", True) or (loan and loan.is_read_only):
         raise ValueError("grad_out is read-only; expected an array that can be written.")
@@ -36,6 +37,12 @@ def check_grad_out(grad_out: Array, arguments: Mapping[str, Array], loan: Loan |
                 f"grad_out overlaps {name}, which would be overwritten while it is read. "
                 "It may be the input itself, or memory of its own."
             )
+
+
+def _is_dense_like(grad_out: Array, input: Array) -> bool:
+    """As an earlier call's `loss.grad` may be."""
+    order = memory_order(input.shape, input.strides)
+    return bool(order) and grad_out.transpose(order).flags.c_contiguous
 
 
 def _footprint(array: Array) -> np.ndarray:
@@ -56,4 +63,7 @@ def _footprint(array: Array) -> np.ndarray:
 
 def _same_elements(grad_out: np.ndarray, input: np.ndarray) -> bool:
     same_start = grad_out.ctypes.data == input.ctypes.data
-    return same_start and input.flags.c_contiguous and input.dtype == grad_out.dtype
+    steps = zip(input.shape, input.strides, grad_out.strides, strict=True)
+    return (
+        same_start and input.dtype == grad_out.dtype and all(n < 2 or a == b for n, a, b in steps)
+    )

@@ -64,6 +64,20 @@ def without(values: Shape, axis: int | None) -> Shape:
     return values if axis is None else values[:axis] + values[axis + 1 :]
 
 
+def permuted(values: Shape, order: Shape) -> Shape:
+    """An `order` of () leaves them as they are."""
+    return tuple([values[axis] for axis in order]) if order else values
+
+
+def memory_order(shape: Shape, strides: Shape) -> Shape:
+    """The axes from the outermost in memory to the innermost, or () if that is their own order."""
+    steps = {axis: abs(strides[axis]) for axis, size in enumerate(shape) if size > 1}
+    order = sorted(steps, key=lambda axis: -steps[axis])
+    if order == list(steps) or not all(steps.values()) or 0 in shape:
+        return ()
+    return tuple([order.pop(0) if axis in steps else axis for axis in range(len(shape))])
+
+
 def lay_out(
     shape: Shape, strides: Shape, dtype: DType, positions: Shape, class_axis: int | None
 ) -> Layout:

@@ -13,7 +13,7 @@ import numpy as np
 from rawmask._arrays.device import Array
 from rawmask._problem.catalogue import PARAMETERS
 
-MAX_AXES, MAX_PARAMETERS = 8, 4
+MAX_AXES, MAX_PARAMETERS = 8, 6
 
 # How an operand's bits are to be read. Booleans are UNSIGNED.
 UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(6)
@@ -70,10 +70,11 @@ CALL = _record(
     ("values", "i8"),  # a real for each position, for reduction="none"
     ("labels", "i8"),  # from the counting pass, an int32 for each row: its label, MASKED or BAD
     ("sequence_scales", "i8"),  # a float64 for each sequence: 1 / its weight
-    ("slopes", "i8"),  # a few reals for each row, saved for the backward pass
+    ("slopes", "i8"),  # reals for the backward pass: a few for each row, or Dice's by its table
     # float64 (samples, fields, indices): the sums of `by_axis`, or Dice's OVERLAPS. In Dice's
     # backward pass it holds their gradient, as reals.
     ("table", "i8"),
+    ("results", "i8"),  # of a table: a plane for each of a SUMMARY's fields, up to `count`
     ("ticket", "i8"),  # a uint64 that counts the GPU blocks that have finished
     ("partials", "i8"),  # a PARTIAL for each block or chunk
     ("piece_results", "i8"),  # what the pieces of a split row, sequence or table found
@@ -87,6 +88,7 @@ CALL = _record(
     ("classes", "i8"),  # 0 for a pointwise loss
     ("indices", "i8"),  # of the table
     ("index_run", "i8"),  # adjacent positions that have the same index
+    ("table_mean", "i8"),  # the table's reduction is "mean"
     ("has_labels", "i8"),
     ("averages", "i8"),
     ("keeps_all", "i8"),  # a mean whose divisor is the number of positions
@@ -100,6 +102,7 @@ CALL = _record(
     # How the backend divides the work, from here to the end.
     ("is_backward", "i8"),  # a backward pass: write the gradient, and nothing else
     ("is_counted", "i8"),  # the table has its weights and counts already
+    ("samples", "i8"),  # of the table
     ("pieces", "i8"),  # that a row, or a sample's share of the table, is split into
     ("chunk", "i8"),  # positions in one partial sum on the CPU; a piece of a row on a GPU
     ("counting_chunk", "i8"),  # positions that are counted together
@@ -112,6 +115,8 @@ CALL = _record(
     ("group", "i8"),  # threads that share a row
     ("cache_bytes", "i8"),  # shared memory for each group; in some kernels, for each thread
     ("vectorised", "i8"),  # the layouts allow 16-byte accesses
+    ("slices", "i8"),  # of a tile's pixels, each of which has its own sums for Dice
+    ("sums_on_chip", "i8"),  # those fit in shared memory
 )
 
 SUMMARY = _record(
@@ -147,6 +152,7 @@ Words: TypeAlias = "array.array[int]"
 WORD_OF = {name: offset // 8 for name, (_, offset) in CALL.fields.items()}
 WORD_OF |= dict.fromkeys(PARAMETER_ARRAYS, WORD_OF["parameter"])
 SCHEDULE = slice(WORD_OF["is_backward"], None)
+_AS_ONE_VALUE = np.dtype((np.void, CALL.itemsize))
 _NUMBERS, _NUMBERS_OFFSET = struct.Struct("qqddd"), 8 * WORD_OF["positions"]
 
 
@@ -168,8 +174,13 @@ def with_numbers(template: Words, *numbers: float) -> Words:
     return record
 
 
+def as_argument(record: Words) -> np.ndarray:
+    """For a launch. It is the record itself, not a copy: a launch reads its arguments at once."""
+    return np.frombuffer(record, _AS_ONE_VALUE)
+
+
 def summary_field(summary: Array, name: str, dtype: Any = None) -> Array:
-    """A 0-d view of one field of a SUMMARY that is held as float64 words."""
+    """A view of one field of a SUMMARY, or of several, that are held as float64 words."""
     declared, offset = SUMMARY.fields[name]
     dtype = declared if dtype is None else dtype
-    return summary.view(dtype)[offset // dtype.itemsize, ...]
+    return summary.view(dtype)[..., offset // dtype.itemsize]

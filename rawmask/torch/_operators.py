@@ -27,6 +27,7 @@ from rawmask.torch._passes import (
     Tensors,
     in_users_words,
     linear,
+    new_like,
     outputs_of,
     real_dtype,
 )
@@ -183,8 +184,13 @@ def loss(
 def _(
     name: str, input: Tensor, second: Any, constants: Constants, settings: str, for_backward: bool
 ) -> list[Tensor]:
-    outputs = _outputs(name, input, settings, for_backward).values()
-    return [input.new_empty(shape, dtype=dtype) for shape, dtype in outputs]
+    formula = FORMULAS[name]
+    return [
+        new_like(formula, input, dtype)
+        if key == "values" and formula.kind == "pointwise"
+        else input.new_empty(shape, dtype=dtype)
+        for key, (shape, dtype) in _outputs(name, input, settings, for_backward).items()
+    ]
 
 
 def _outputs(name: str, input: Tensor, settings: str, for_backward: bool) -> dict[str, Any]:
@@ -211,7 +217,11 @@ def loss_backward(
 
 @loss_backward.register_fake
 def _(name: str, input: Tensor, second: Tensor | None, *_: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (input, second) if x is not None]
+    return [
+        new_like(FORMULAS[name], input, x.dtype) if x.shape == input.shape else x.new_empty(x.shape)
+        for x in (input, second)
+        if x is not None
+    ]
 
 
 def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -29,10 +29,19 @@ FORMULAS = dict(CATALOGUE)  # and those of users
 
 _OPTIONS = VALUE_OPTIONS | {"by_axis"}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def real_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float32 if _FLOATS - {torch.float64} >= set(dtypes) else torch.float64
+
+
+def new_like(formula: Formula, input: Tensor, dtype: torch.dtype) -> Tensor:
+    """A pointwise loss keeps a channels-last layout, so that it can move whole vectors."""
+    layout = _CHANNELS_LAST.get(input.dim()) if formula.kind == "pointwise" else None
+    if layout is None or not input.is_contiguous(memory_format=layout):
+        layout = torch.contiguous_format
+    return torch.empty_like(input, dtype=dtype, memory_format=layout)
 
 
 def register(formula: Formula) -> str:
@@ -107,7 +116,10 @@ class LossOnTensors:
     def forward(self, tensors: Tensors, for_backward: bool) -> Tensors:
         """The result first, and then what a backward pass needs."""
         input, task, settings = tensors["input"], self.task, self.settings
-        call, backend = self._call(task, tensors)
+        given = {}
+        if settings.reduction == "none" and task.axis is None:
+            given["values"] = new_like(task.formula, input, real_dtype(input.dtype))
+        call, backend = self._call(task, tensors, **given)
         if call.problem.warning or settings.reduction == "sequence_mean":
             weights = (
                 call.arrays.get("sample_weight") if settings.reduction == "sequence_mean" else None
@@ -122,7 +134,7 @@ class LossOnTensors:
         for name, (shape, dtype) in _cached_outputs(
             *kind, *axes, settings.reduction, for_backward
         ).items():
-            outputs[name] = input.new_empty(shape, dtype=dtype)
+            outputs[name] = given[name] if name in given else input.new_empty(shape, dtype=dtype)
         _attach(call, outputs)
         try:
             with bridge.beside(input):
@@ -156,24 +168,24 @@ class LossOnTensors:
             return [self._gradient(task, x, saved) for x in (tensors, swapped)]
         second, values = (
             tensors[formula.second_input or ""],
-            input.new_empty(input.shape, dtype=real_dtype(input.dtype)),
+            new_like(formula, input, real_dtype(input.dtype)),
         )
         gradient = self._gradient(with_second_gradient(task), tensors, saved | {"values": values})
-        return [gradient, values.sum_to_size(second.shape).to(second.dtype)]
+        if second.shape != input.shape:
+            values = values.sum_to_size(second.shape).contiguous()
+        return [gradient, values.to(second.dtype)]
 
     def _gradient(self, task: Task, tensors: Tensors, saved: Tensors) -> Tensor:
         input = tensors["input"]
         dtype = input.dtype if input.dtype in _FLOATS else torch.float64
-        gradient = torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
-        call, backend = self._call(task, tensors, gradient)
+        gradient = new_like(task.formula, input, dtype)
+        call, backend = self._call(task, tensors, gradient=gradient)
         _attach(call, saved)
         with bridge.beside(input):
             backend.backward(call)
         return gradient
 
-    def _call(
-        self, task: Task, tensors: Tensors, gradient: Tensor | None = None
-    ) -> tuple[Call, Backend]:
+    def _call(self, task: Task, tensors: Tensors, **outputs: Tensor) -> tuple[Call, Backend]:
         gpu, specs, loadable = bridge.gpu_of(tensors["input"]), [], {}
         if task.sentinels and "target" not in tensors:  # without a target, the input holds them
             tensors = {**tensors, "target": tensors["input"]}
@@ -190,9 +202,9 @@ class LossOnTensors:
                     dtype, strides = tensor.dtype, tensor.stride()
                 loadable[name] = tensor
                 specs.append((name, tensor.shape, strides, dtype))
-            if gradient is not None:
-                loadable["gradient"] = gradient
-                specs.append(("gradient", gradient.shape, gradient.stride(), gradient.dtype))
+            for name, output in outputs.items():
+                loadable[name] = output
+                specs.append((name, output.shape, output.stride(), output.dtype))
             call = Call(_describe(task, self.settings.reduction, *specs), self.settings, {})
             backend = choose_backend(self.settings.backend, gpu is None, task.formula)
         except REFUSALS as error:
@@ -263,6 +275,7 @@ def linear(
         except REFUSALS as error:
             raise in_users_words(error, arguments) from None
         value = bridge.tensor_of(loss.value, input)
-        found = {key: bridge.tensor_of(x, input) for key, x in gradients.items()}
+        finished = call.projection.finish(gradients, dict.fromkeys(names, call.projection.real))
+        found = {key: bridge.tensor_of(x, input) for key, x in finished.items()}
         reached = [bridge.tensor_of(x, input) for x in call.projection.reached()]
         return [value, *(found.get(key, value.new_empty(0)) for key in FACTORS), *reached]

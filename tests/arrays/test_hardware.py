@@ -123,6 +123,24 @@ def test_the_linear_loss_uses_tf32_only_if_pytorch_does(torch, ours):
     assert torch.equal(*gradients.values()) == (torch.cuda.get_device_capability() < (8, 0))
 
 
+@pytest.mark.parametrize("name", ["cupy", "numba-cuda"])
+def test_pytorchs_weights_and_the_tables(torch, ours, name):
+    x, y, weight = torch.randn(4, 5), torch.rand(4, 5), torch.rand(4, 5) * (torch.rand(4, 5) > 0.3)
+    for function, keywords in (
+        (ours.binary_cross_entropy_with_logits, {"weight": weight}),
+        (ours.cross_entropy, {"weight": weight[0], "label_smoothing": 0.2}),
+        (ours.mse_loss, {"by_axis": 1}),
+        (ours.sigmoid_dice_loss, {}),
+    ):
+        results = []
+        for device, backend in (("cuda", name), ("cpu", "cpu")):
+            input = x.to(device).requires_grad_()
+            placed = {k: v.to(device) if k == "weight" else v for k, v in keywords.items()}
+            value = function(input, y.to(device), backend=backend, **placed)
+            results.append((value, *torch.autograd.grad(value.sum(), input)))
+        torch.testing.assert_close(*results, check_device=False)
+
+
 def test_a_side_stream_without_a_wait_or_cupys_pool(torch, ours, cupy):
     x, y, side = torch.tensor(X).requires_grad_(), torch.tensor(Y), torch.cuda.Stream()
     ours.cross_entropy(x, y).backward()

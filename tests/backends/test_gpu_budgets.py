@@ -217,3 +217,33 @@ def test_the_order_of_blocks_changes_no_bit(gpu, rng, row):
     arguments, options = row.sample(rng, (3000,), classes=21)
     first, second = (gpu.run(row.name, *arguments, **options) for _ in range(2))
     assert first.total == second.total and (first.grad == second.grad).all()
+
+
+@pytest.mark.parametrize("classes", [50_257, 128_256, 262_144])
+def test_two_blocks_fit_a_multiprocessor_unless_the_row_is_held(rng, classes):
+    with backends.opened("cupy@emulator", H100._replace(multiprocessors=1)) as backend:
+        arguments = CROSS_ENTROPY.sample(rng, (1,), BFLOAT16, classes)[0]
+        check(backend, "cross_entropy", *arguments, tape=True)
+        assert backend.emulator.kernels == ["cross_entropy"] * 2
+        for grid in backend.emulator.grids:  # test_machine_code holds it to 64 registers
+            assert 2 * 64 * grid.threads <= 2**16 and grid.shared_bytes == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"by_axis": 0}], ids=str)
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float32])
+def test_channels_last_tensors_move_in_vectors(emulated, rng, dtype, options):
+    gpu, host = emulated.emulator, rng.normal(size=(3, 2, 8, 12, 3)).astype(dtype)
+    x, y, mask = (emulated.array(x.transpose(0, 3, 1, 2)) for x in (*host[:2], host[2] > -1))
+    grad = emulated.call("mse_loss", x, y, mask=mask, grad=True, **options).grad
+    moved = gpu.bytes_read(x) + gpu.bytes_read(y) + gpu.bytes_written(grad)
+    assert sum(map(gpu.bytes_in_vectors, (x, y, grad))) >= 0.95 * moved
+
+
+@pytest.mark.parametrize("classes", [21, 129, 257])
+def test_dice_keeps_its_sums_on_the_chip_across_tiles(emulated, rng, classes):
+    gpu, pool = emulated.emulator, emulated.cupy.cuda.MemoryPool()
+    x, y = map(gpu.array, CROSS_ENTROPY.sample(rng, (2, 600), classes=classes, axis=1)[0])
+    with emulated.cupy.cuda.using_allocator(pool.malloc):
+        emulated.call("dice_loss", x, y, axis=1)
+    assert gpu.bytes_read(x) == x.nbytes
+    assert max(block.allocation.shadow["writes"].max() for block in pool.blocks) <= 2

@@ -1,6 +1,5 @@
 """What NVIDIA's assembler makes of the kernels."""
 
-import importlib.metadata
 import re
 
 import numpy as np
@@ -13,7 +12,7 @@ from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel, held_vectors, max_threads
 from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.jit.binding import bind
-from rawmask._problem.catalogue import CATALOGUE, task_for, variant
+from rawmask._problem.catalogue import CATALOGUE, JENSEN_SHANNON, task_for, variant
 from rawmask._problem.record import CALL, OPERAND, PARTIAL, SUMMARY
 from tests import backends
 from tests.emulator import machine_code, toolchain
@@ -31,8 +30,8 @@ FORMULAS.remove(CATALOGUE["distillation_loss"])
 
 @pytest.fixture
 def pinned_toolkit():
-    if not importlib.metadata.version("cuda-toolkit").startswith("13.5."):
-        pytest.skip("registers and instructions are counted for CUDA 13.5")
+    if toolchain.nvrtc_version() not in ((13, 0), (13, 5)):
+        pytest.skip("registers and instructions are counted for CUDA 13.0 and 13.5")
 
 
 def long_rows(formula, dtype, gradient=True, shifted=False):
@@ -48,6 +47,14 @@ def images(formula, dtype, gradient=True, cached=True, pixels=4):
     return Kernel("columns", formula, dtype, gradient, (*macros.items(), ("CACHED", int(cached))))
 
 
+def general(loop, formula, dtype, gradient):
+    macros = {
+        "pairs": (("ROUNDS", SETTINGS["pairs"]["rounds"]),),
+        "dice": (("THREADS", SETTINGS["dice"]["threads"]), ("GROUP", 1)),
+    }
+    return Kernel(loop, formula, dtype, gradient, macros.get(loop, ()))
+
+
 def kernels_of(formula, dtype):
     loops = ["rows"] if formula.has_labels or formula.is_soft else ["pointwise"]
     if formula.kind == "pairs" or formula.has_overlaps:
@@ -55,7 +62,7 @@ def kernels_of(formula, dtype):
     is_whole = loops != ["rows"] or formula.masks_classes or formula.picks_label
     is_tuned = formula.has_labels and not is_whole
     loops += ["tiles"] * is_tuned
-    yield from (Kernel(loop, formula, dtype, x) for loop in loops for x in (False, True))
+    yield from (general(loop, formula, dtype, x) for loop in loops for x in (False, True))
     if not is_whole:
         yield Kernel("split_rows", formula, dtype)
     if is_tuned:
@@ -73,10 +80,16 @@ LOOPS = [
     Kernel("rows", CROSS_ENTROPY, BFLOAT16, True),
     Kernel("split_rows", CROSS_ENTROPY, BFLOAT16),
     Kernel("pointwise", CATALOGUE["mse_loss"], BFLOAT16, True),
-    Kernel("pairs", PAIRS[1], BFLOAT16, True),
-    Kernel("dice", CATALOGUE["dice_loss"], FLOAT32),
+    general("pairs", PAIRS[1], BFLOAT16, True),
+    general("dice", CATALOGUE["dice_loss"], FLOAT32, False),
     Kernel("sigmoid_dice", CATALOGUE["sigmoid_dice_loss"], FLOAT32),
     Kernel("by_index", variant(CATALOGUE["masked_mean"], by_index=True), FLOAT32),
+]
+HELPERS = [  # which only the C++ has
+    Kernel("compact"),
+    Kernel("take", None, BFLOAT16),
+    Kernel("table", LOOPS[-1].formula),
+    Kernel("table", CATALOGUE["dice_loss"]),
 ]
 DEMANDING = [
     long_rows(CAPPED, BFLOAT16),
@@ -106,13 +119,13 @@ def each_kernel(usual):
         marks = [] if kernel in usual else [pytest.mark.exhaustive]
         return pytest.param(name, kernel, id="-".join(map(str, parts)), marks=marks)
 
-    cases = [case("cupy", x) for x in EVERY_KERNEL]
+    cases = [case("cupy", x) for x in EVERY_KERNEL + HELPERS]
     tuned = ("cross_entropy", "columns", "tiles")
     cases += [case("numba-cuda", x) for x in EVERY_KERNEL if x.loop not in tuned]
     return pytest.mark.parametrize(("name", "kernel"), cases)
 
 
-@each_kernel(LOOPS)
+@each_kernel(LOOPS + HELPERS)
 @pytest.mark.parametrize(
     "architecture",
     [75, 90, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (80, 100, 120))],
@@ -122,19 +135,21 @@ def test_assembles(name, kernel, architecture):
     assert f"sm_{architecture}" in toolchain.run_tool("cuobjdump", "--list-elf", cubin)
 
 
-@each_kernel(LOOPS + DEMANDING)
+@each_kernel(LOOPS + HELPERS + DEMANDING)
 def test_resources(name, kernel, pinned_toolkit):
     code = machine_code.inspect(load_backend(name).compiler(kernel, 90))
     assert code.local_bytes == 0
     assert not [x for x in code.opcodes if re.match(r"(ATOM|RED).*\.(F16|BF16|F32|F64)", x)]
     # A float atomic may also be a loop of these. The ticket takes three, and is in no loop.
-    takes_ticket = kernel.loop != "by_index" and not ("dice" in kernel.loop and kernel.gradient)
+    takes_ticket = kernel not in (LOOPS[-1], *HELPERS[:-1])
+    takes_ticket &= not ("dice" in kernel.loop and kernel.gradient)
     assert sum(".CAS" in x for x in code.opcodes) == 3 * takes_ticket
     if kernel.dtype == FLOAT64:
         return  # each of its values takes two registers
     assert code.registers <= 2**16 // max_threads(kernel)
     if (
-        kernel.loop in ("count", "by_index", "pairs", "dice", "sigmoid_dice")
+        kernel in HELPERS
+        or kernel.loop in ("count", "by_index", "pairs", "dice", "sigmoid_dice")
         or kernel.formula.picks_label
     ):
         return
@@ -171,6 +186,8 @@ def streaming_loops(kernel):
         (CROSS_ENTROPY, False, 10),
         (CROSS_ENTROPY, True, 20),
         (CROSS_ENTROPY.smoothed, True, 24),
+        (CAPPED, False, 20),
+        (CAPPED, True, 40),
     ],
 )
 def test_instructions_for_each_bfloat16_logit(formula, gradient, budget, pinned_toolkit):
@@ -178,6 +195,32 @@ def test_instructions_for_each_bfloat16_logit(formula, gradient, budget, pinned_
     assert (len(cached), len(held)) == ((2, 2) if gradient else (0, 1))
     for passes in (cached, held):
         assert sum(len(x.opcodes) / (8 * x.count(r"LD[SG]\..*128")) for x in passes) <= budget
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
+def test_instructions_for_each_logit_of_dice_and_its_gradient(dtype, pinned_toolkit):
+    total = 0
+    # In each loop over the logits, an instruction that there is one of for each, and how many.
+    for gradient, last in ((False, ("FFMA", 4)), (True, ("STG", 8))):
+        kernel = general("dice", CATALOGUE["dice_loss"], dtype, gradient)
+        loops = machine_code.inspect(cpp.build(kernel, 90)).tightest_loops("LDS|LDGSTS|STS")
+        loops = [x for x in loops if not x.count("BAR")]
+        markers = ("LDGSTS|LDG.E.U16", 8), ("FMNMX", 8), ("MUFU.EX2", 8), last
+        found = [(x, n) for marker, n in markers for x in loops if x.count(marker) == n]
+        assert len(found) == len(markers) and not any(x.count("SHFL|DADD") for x, _ in found)
+        total += sum({x.span: len(x.opcodes) / n for x, n in found}.values())
+    assert total <= 50
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
+@pytest.mark.parametrize("formula", [*PAIRS, CATALOGUE["cosine_loss"]], ids=lambda x: x.pairing)
+def test_a_pair_of_rows_has_four_vectors_in_flight(formula, dtype):
+    code = machine_code.inspect(cpp.build(general("pairs", formula, dtype, True), 90))
+    passes = [x for x in code.tightest_loops(r"LDG.*\.128") if not x.count("DADD")]
+    assert len(passes) == 2 + (formula.pairing == JENSEN_SHANNON)
+    for loop in passes:  # with neither a branch nor a use between them
+        runs = re.split(r"BRA|STS|FMUL|FFMA|FMNMX", " ".join(loop.opcodes))
+        assert max(len(re.findall(r"LDG\S*\.128", run)) for run in runs) >= 4
 
 
 def loads_in_flight(loop):

@@ -105,7 +105,7 @@ class EmulatedGpu:
 def _reachable(parameters: np.ndarray) -> dict[Allocation, bool]:
     """The allocations that the arguments point into, and whether each may be written."""
     words = parameters[: parameters.size // 8 * 8].view(np.uint64)
-    inputs = [WORD_OF[name] for name in INPUTS] if parameters.size == CALL.itemsize else []
+    inputs = [WORD_OF[name] for name in INPUTS] if parameters.size >= CALL.itemsize else []
     reachable: dict[Allocation, bool] = {}
     for index in np.flatnonzero((words > 2**16) & (words < 2**48)):
         if allocation := Allocation.at(int(words[index])):

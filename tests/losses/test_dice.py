@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import rawmask as rm
+from tests import backends
+from tests.emulator import T4
 from tests.table import BFLOAT16, spoiled
 
 NAMES = ["dice_loss", "sigmoid_dice_loss"]
@@ -114,6 +116,22 @@ def test_images_and_volumes(backend, rng, name, reduction):
 )
 def test_other_dtypes(place, rng, name, dtype):
     check(place, rng, name, (3, 3, 50), dtype, **TVERSKY)
+
+
+@pytest.mark.parametrize("classes", [2, 64, 129, 257])
+def test_every_way_to_divide_a_tile(backend, rng, classes):
+    check(backend, rng, "dice_loss", (3, classes, 150), **TVERSKY)
+
+
+@pytest.mark.parametrize("label", backends.EMULATED)
+def test_the_most_classes_on_the_smallest_gpu(rng, label):
+    with backends.opened(label, T4) as backend:
+        check(backend, rng, "dice_loss", (3, 4096, 3))
+
+
+@each_name
+def test_many_samples(place, rng, name):
+    check(place, rng, name, (300, 3, 4), reduction="sequence_mean", **TVERSKY)
 
 
 @each_name

@@ -81,7 +81,7 @@ def test_reductions_and_options(backend, rng, reduction):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(np.float64, 1e-12), (np.float16, 1e-3), (BFLOAT16, 2e-2)]
+    ("dtype", "tolerance"), [(np.float64, 1e-12), (np.float16, 1e-3), (BFLOAT16, 1e-2)]
 )
 def test_dtypes(place, rng, dtype, tolerance):
     result = check(place, *sample(rng, dtype), tolerance)
@@ -135,19 +135,28 @@ def test_float16_gradients_neither_vanish_nor_overflow(gpu, rng, weight):
     [
         (8192, 4096, True, {2048}),
         (5000, 4096, True, {2500}),
-        (8192, 512, True, {1024}),
-        (8192, 4096, False, {512}),
+        (8192, 512, True, {512}),
+        (8192, 4096, False, {256}),
     ],
 )
 def test_the_rows_and_memory_of_a_chunk_on_a_gpu(rows, features, wants_weight, sizes):
     projection = SimpleNamespace(
-        order=np.arange(rows),
-        layer=SimpleNamespace(logits_dtype=np.dtype(BFLOAT16)),
+        kept=SimpleNamespace(rows=np.arange(rows)),
         real=np.dtype("f4"),
         xp=None,
     )
     weight = np.broadcast_to(0, (128_256, features))
-    assert set(map(len, _projection.Projection._chunks(projection, weight, wants_weight))) == sizes
+    chunks = _projection.Projection._chunks(projection, weight, wants_weight)
+    assert {x.stop - x.start for x in chunks} == sizes
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+def test_half_precision_factors_give_float32_logits(place, rng, dtype):
+    x, w = (rng.normal(size=(n, 1024)).astype(dtype) for n in (8, 4000))
+    w, labels = (w / 8).astype(dtype), rng.integers(0, len(w), len(x))  # logits of deviation 4
+    expected = rm.token_stats(x.astype(float) @ w.astype(float).T, labels).log_prob.value
+    actual = place.call("linear_token_stats", x, w, labels).log_prob.value
+    assert abs(place.numpy(actual) - expected).max() < 1e-3
 
 
 def test_more_kept_rows_than_max_kept(backend, rng):

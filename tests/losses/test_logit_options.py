@@ -27,10 +27,17 @@ def test_scale_and_cap(backend, rng, row, options):
     check_masked(backend, rng, row, (5,), classes=1001, tape=True, **options)
 
 
+@pytest.mark.parametrize("softcap", [30.0, 50.0, 1e4])
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16, np.float16])
+def test_low_and_high_caps_on_long_rows(place, rng, dtype, softcap):
+    check_masked(place, rng, CROSS_ENTROPY, (6,), dtype, classes=8001, softcap=softcap)
+
+
 def test_a_capped_minus_infinity_still_excludes_its_class(backend, rng):
     for classes in (7, 3001):
         (x, y), _ = CROSS_ENTROPY.sample(rng, (4,), BFLOAT16, classes)
         x[:, 2:5], x[0, 5], y[:] = -np.inf, 1e30, 1
+        x[:, 40:90:3], x[1, 100:103] = -np.inf, 1e38
         result = check(backend, "cross_entropy", x, y, softcap=2.0)
         assert not result.grad[:, 2:5].astype(float).any()
 

@@ -204,3 +204,54 @@ def test_scratch_is_within_32_bytes_a_row():
         extra_bytes(lambda: rm.cross_entropy(rm.Tape().watch(logits), labels, **options))
         < 32 * 10**6
     )
+
+
+ORDERS = [(0, 2, 3, 1), (3, 1, 0, 2)]
+
+
+def stored_in(order, array):
+    return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"reduction": "none"}, {"reduction": "sequence_mean"}, {"by_axis": 1}, {"by_axis": -1}],
+    ids=str,
+)
+def test_a_pointwise_loss_follows_its_inputs_order_of_axes(backend, rng, order, options):
+    name, x = "binary_cross_entropy_with_logits", rng.normal(size=(3, 4, 5, 6)).astype("f4")
+    y = rng.random(x.shape, "f4")
+    options = options | {"mask": rng.random((3, 1, 5, 6)) < 0.7, "pos_weight": rng.random(6)}
+    expected, arguments = backend.run(name, x, y, **options), [stored_in(order, a) for a in (x, y)]
+    upstream, reused = np.ones(expected.value.shape, "f4"), stored_in(order, np.zeros_like(x))
+    in_place = backend.array(stored_in(order, x.copy()))
+    for actual in (
+        backend.run(name, *arguments, **options),
+        backend.through_tape(name, *arguments, upstream=upstream, **options),
+        backend.run(name, *arguments, grad_out=np.zeros_like(x), **options),
+        backend.run(name, *arguments, grad_out=reused, **options),
+        backend.run(name, in_place, y, grad_out=in_place, **options),
+    ):
+        np.testing.assert_allclose(actual.value, expected.value, 1e-6)
+        np.testing.assert_allclose(actual.grad, expected.grad, 1e-6)
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=str)
+def test_other_results_in_another_order_of_axes(place, rng, order):
+    x, y = rng.random((2, 3, 4, 5, 6), "f4")
+    for name, options in (
+        ("sigmoid_dice_loss", {"reduction": "sequence_mean"}),
+        ("sigmoid_dice_loss", {}),
+        ("soft_cross_entropy", {}),
+    ):
+        expected, reused = place.run(name, x, y, axis=1, **options), stored_in(order, x.copy())
+        for more in ({}, {"grad_out": reused}):
+            actual = place.run(name, stored_in(order, x), y, axis=1, **options, **more)
+            np.testing.assert_allclose(actual.grad, expected.grad, 1e-4, 1e-9)
+    step = rm.value_and_grad(rm.mse_loss, (0, 1))
+    _, gradients = step(*(place.array(stored_in(order, a)) for a in (x, y)))
+    np.testing.assert_allclose(place.numpy(gradients[1]), 2 * (y - x) / x.size, 1e-5)
+    y[2, 1, 4, 3] = 7
+    with pytest.raises(rm.DataError, match=r"target\[2, 1, 4, 3\] is 7"):
+        rm.binary_cross_entropy(stored_in(order, x), stored_in(order, y))

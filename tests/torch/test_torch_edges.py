@@ -7,7 +7,6 @@ import pytest
 
 import rawmask as rm
 from tests.torch.test_torch_adapter import F, labels, ours, torch, unit, value_and_gradients
-from tests.torch.test_torch_on_a_gpu import gpu  # noqa: F401 (a fixture)
 
 POINTWISE = [
     "mse_loss",
@@ -142,28 +141,6 @@ def test_random_calls(first):
         check_random_call(seed)
 
 
-@pytest.mark.parametrize("backend", ["cupy", "numba-cuda"])
-def test_pytorchs_weights_and_the_tables_on_a_gpu(gpu, backend):  # noqa: F811
-    x, y, weight = torch.randn(4, 5), unit(4, 5), unit(4, 5) * (unit(4, 5) > 0.3)
-    for name, keywords in (
-        ("binary_cross_entropy_with_logits", {"weight": weight}),
-        ("cross_entropy", {"weight": weight[0], "label_smoothing": 0.2}),
-    ):
-        actual = value_and_gradients(getattr(ours, name), [x], y, backend=backend, **keywords)
-        torch.testing.assert_close(
-            actual, value_and_gradients(getattr(F, name), [x], y, **keywords)
-        )
-    actual = value_and_gradients(ours.mse_loss, [x, y], by_axis=1, backend=backend)
-    torch.testing.assert_close(
-        actual, value_and_gradients(lambda x, y: (x - y).square().mean(0), [x, y])
-    )
-    value, gradient = value_and_gradients(ours.sigmoid_dice_loss, [x], y, backend=backend)
-    expected = rm.sigmoid_dice_loss(x.numpy(), y.numpy(), grad=True)
-    torch.testing.assert_close(
-        (value, gradient), (torch.tensor(expected.value), torch.tensor(expected.grad))
-    )
-
-
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_sum_of_nothing_over_a_count_of_zero(compiled):
     def objective(x, w, b, y):
@@ -286,3 +263,16 @@ def test_messages_use_the_callers_names(call, message):
 def test_a_number_on_the_cpu_may_stand_beside_tensors_elsewhere():
     x, y = torch.empty(4, 5, device="meta"), torch.empty(4, dtype=torch.long, device="meta")
     assert ours.cross_entropy(x, y, denominator=torch.tensor(3)).is_meta
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_channels_last_tensors_keep_their_layout(compiled, reduction):
+    x, y = (torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last) for _ in range(2))
+    function = torch.compile(ours.mse_loss, fullgraph=True) if compiled else ours.mse_loss
+    results = []
+    for each in (function, F.mse_loss):
+        inputs = [a.clone().requires_grad_() for a in (x, y)]
+        value = each(*inputs, reduction=reduction)
+        results.append((value, *torch.autograd.grad(value.square().sum(), inputs)))
+    torch.testing.assert_close(*results, check_stride=True)

@@ -6,9 +6,10 @@ import ctypes
 import numpy as np
 
 from rawmask._backends import allocate_saved, allocate_values, new_gradient, table_of
-from rawmask._backends.cpu import bad_data, count, threads
+from rawmask._backends.cpu import bad_data, count, kept_rows, table, threads
 from rawmask._backends.cpu.compiler import Compiled, compiled
 from rawmask._backends.cpu.plan import Chunks, CpuPlan, plan_for
+from rawmask._backends.cpu.storage import STORAGES
 from rawmask._problem.call import Call
 from rawmask._problem.record import SCHEDULE, WORD_OF
 
@@ -19,11 +20,13 @@ _VALUE, _SUMMARY, _GRADIENT = (WORD_OF[name] for name in ("value", "summary", "g
 
 class CpuBackend:
     name = "cpu"
+    compact, take = staticmethod(kept_rows.compact), staticmethod(kept_rows.take)
 
     def count(self, call: Call, loss: str) -> None:
         allocate_saved(call, np.empty, labels=True, slopes=False)
         if bad := _count(call, _start(call)):
             raise bad_data.explain(call, bad - 1, loss)
+        _conclude_table(call)
 
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
         formula, arrays, record = call.problem.formula, call.arrays, call.record
@@ -43,6 +46,7 @@ class CpuBackend:
             record[_GRADIENT] = gradient
         if bad := bad or _loop_and_finish(call, plan):
             raise bad_data.explain(call, bad - 1, formula.loss)
+        _conclude_table(call)
 
     def backward(self, call: Call) -> None:
         plan = _start(call, with_gradient=True)
@@ -64,6 +68,8 @@ def _start(call: Call, with_gradient: bool = False) -> CpuPlan:
     if with_gradient and "gradient" not in call.arrays:
         call.attach("gradient", new_gradient(call, np.zeros if plan.zeros_are_free else np.empty))
         record[WORD_OF["is_cleared"]] = plan.zeros_are_free  # so masked rows are not written
+    if call.problem.table:
+        table_of(call, np.zeros)
     call.arrays["partials"] = partials = _ONE_WORD * plan.partial_words
     record[_PARTIALS] = partials.buffer_info()[0]
     record[_VALUE] = record[_VALUE] or record[_SUMMARY]
@@ -75,12 +81,18 @@ def _run(call: Call, loop: Compiled, chunks: Chunks, fills_table: bool) -> None:
     if call.problem.table:
         call.attach("piece_results", np.zeros((chunks.number, *call.problem.table)))
     threads.run(loop, call.record.buffer_info()[0], chunks.number, chunks.elements)
-    if fills_table and call.problem.table and (table := table_of(call, np.zeros)).size:
+    if fills_table and call.problem.table and (sums := call.arrays["table"]).size:
         pieces = call.arrays["piece_results"]
+        pieces = pieces.reshape(len(sums), len(pieces) // len(sums), *sums.shape[1:])
         with np.errstate(invalid="ignore"):
-            table += pieces.reshape(len(table), len(pieces) // len(table), *table.shape[1:]).sum(
-                axis=1
-            )
+            sums += pieces.sum(axis=1)
+
+
+def _conclude_table(call: Call) -> None:
+    if "results" in call.arrays:
+        problem = call.problem
+        loop = table.conclude_indices if problem.formula.by_index else table.conclude_dice
+        compiled(loop, None, STORAGES[problem.real.name])(call.record.buffer_info()[0], 0, 1)
 
 
 def _count(call: Call, plan: CpuPlan) -> int:

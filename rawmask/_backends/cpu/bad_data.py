@@ -9,7 +9,7 @@ from rawmask._arrays.dtypes import is_float
 from rawmask._arrays.errors import DataError, Finding
 from rawmask._arrays.placement import as_array
 from rawmask._problem.call import Call, Problem
-from rawmask._problem.layout import Shape
+from rawmask._problem.layout import Shape, permuted
 from rawmask._problem.record import INPUTS
 
 Diagnosis = tuple[str, Shape, Any, str]  # the argument, the index, its value, what was expected
@@ -23,7 +23,8 @@ def explain(call: Call, flat_position: int, loss: str) -> DataError:
 def _diagnose(call: Call, flat_position: int) -> Diagnosis:
     problem = call.problem
     arrays = {name: _as_numpy(x) for name, x in call.arrays.items() if name in INPUTS}
-    position = tuple(map(int, np.unravel_index(flat_position, call.positions)))
+    in_order = np.unravel_index(flat_position, permuted(call.positions, problem.order))
+    position = permuted(tuple(map(int, in_order)), tuple(np.argsort(problem.order)))
 
     def entry(name: str) -> tuple[str, tuple[int, ...], Any]:
         index = tuple(min(i, n - 1) for i, n in zip(position, arrays[name].shape, strict=False))

@@ -86,6 +86,7 @@ class CpuPlan:
             counting_chunk=self.counting.size,
             tile_width=width,
             pieces=pieces,
+            samples=samples,
         )
 
     @functools.cached_property

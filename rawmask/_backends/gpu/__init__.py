@@ -6,13 +6,13 @@ device value, and each call has scratch memory of its own.
 """
 
 import functools
+import math
 from collections.abc import Callable
-
-import numpy as np
 
 from rawmask._arrays.device import CupyDevice, Program, Properties, get_device
 from rawmask._arrays.dtypes import FLOAT64
 from rawmask._backends import allocate_saved, allocate_values, new_gradient, table_of
+from rawmask._backends.gpu import cpp, kept_rows
 from rawmask._backends.gpu.plan import (
     COUNT,
     TILE_ROWS,
@@ -22,9 +22,9 @@ from rawmask._backends.gpu.plan import (
     is_worth_splitting,
     plan_for,
 )
-from rawmask._backends.gpu.table_plan import table_plan
+from rawmask._backends.gpu.table_plan import adding_plan, table_plan
 from rawmask._problem.call import Call
-from rawmask._problem.record import CALL, PARTIAL_WORDS, SCHEDULE, STATISTICS_FIELDS, WORD_OF
+from rawmask._problem.record import PARTIAL_WORDS, SCHEDULE, STATISTICS_FIELDS, WORD_OF, as_argument
 
 Compiler = Callable[[Kernel, int], Program]  # for an architecture
 
@@ -32,7 +32,6 @@ COUNTING_WARPS = 8  # in a block
 COUNTED_PER_WARP = 128  # at least; in vectors, 16 times as many
 MAX_SEQUENCE_PIECES = 256
 
-_AS_ONE_VALUE = np.dtype((np.void, CALL.itemsize))
 _INPUT, _TARGET, _MASK, _GRADIENT = (WORD_OF[x] for x in ("input", "target", "mask", "gradient"))
 _SUMMARY, _VALUE, _TICKET = (WORD_OF[x] for x in ("summary", "value", "ticket"))
 _PARTIALS, _PIECE_RESULTS = WORD_OF["partials"], WORD_OF["piece_results"]
@@ -55,7 +54,7 @@ class GpuBackend:
         blocks, piece_words = _divide_counting(call, properties)
         _attach_scratch(call, device, blocks, piece_words)
         program = self.compiler(COUNT, properties.architecture)
-        device.launch(program, (blocks, 32 * COUNTING_WARPS, 0), _as_arguments(call))
+        device.launch(program, (blocks, 32 * COUNTING_WARPS, 0), (as_argument(call.record),))
 
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
         device = get_device()
@@ -85,20 +84,24 @@ class GpuBackend:
         properties = device.properties()
         self._run(call, device, properties, "backward", _rows_to_split(call, properties))
 
+    compact, take = staticmethod(kept_rows.compact), staticmethod(kept_rows.take)
+
     def _run_table(self, call: Call, is_gradient: bool = False) -> None:
-        """Each piece of a sample fills a table of its own, and CuPy adds those up."""
+        """Each piece of a sample fills a table of its own, and a second launch adds those up."""
         device = get_device()
-        properties, table = device.properties(), table_of(call, device.xp.zeros)
-        plan = table_plan(call, properties, is_gradient, call.is_counted)
-        call.record[SCHEDULE], words = plan.schedule, 0 if is_gradient else plan.pieces * table.size
-        _attach_scratch(call, device, plan.max_blocks, words)
-        grid = plan.max_blocks, plan.threads, plan.shared_bytes
-        device.launch(
-            self.compiler(plan.kernel, properties.architecture), grid, _as_arguments(call)
-        )
-        if words:
-            table += (
-                call.arrays["ticket"][-words:].reshape(len(table), -1, *table.shape[1:]).sum(axis=1)
+        properties, table = device.properties(), table_of(call, device.xp.empty)
+        plan = table_plan(call, properties, is_gradient)
+        launches = [(self.compiler, plan)]
+        if not is_gradient:
+            _attach_scratch(call, device, plan.max_blocks, plan.pieces * math.prod(table.shape))
+            launches.append((cpp.cached_build, adding_plan(call, properties, plan.pieces)))
+        for compiler, plan in launches:
+            call.record[SCHEDULE], grid = (
+                plan.schedule,
+                (plan.max_blocks, plan.threads, plan.shared_bytes),
+            )
+            device.launch(
+                compiler(plan.kernel, properties.architecture), grid, (as_argument(call.record),)
             )
 
     def _run(
@@ -115,7 +118,7 @@ class GpuBackend:
             split_rows,
         )
         blocks = min(-(-size * pieces // per_block), max_blocks) or 1
-        arguments, architecture = _as_arguments(call), properties.architecture
+        arguments, architecture = (as_argument(call.record),), properties.architecture
         if pass_ != "backward":
             record[_VALUE] = record[_VALUE] or record[_SUMMARY]
             if problem.reduction == "sequence_mean" or (
@@ -169,8 +172,3 @@ def _divide_counting(call: Call, properties: Properties) -> tuple[int, int]:
     record[_PIECE_LENGTH] = -(-length // (16 * pieces)) * 16  # which keeps vectors aligned
     warps = min((sequences or 1) * pieces, all_warps)
     return -(-warps // COUNTING_WARPS), sequences * pieces if pieces > 1 else 0
-
-
-def _as_arguments(call: Call) -> tuple[np.ndarray]:
-    """The record itself, not a copy: a launch reads its arguments at once."""
-    return (np.frombuffer(call.record, _AS_ONE_VALUE),)

@@ -1,5 +1,6 @@
 """The `cupy` backend's source: a file from `cuda/`, after the definitions that specialise it."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def build(kernel: Kernel, architecture: int) -> Program:
     if formula is not None:
         definitions["FORMULA"] = formula.name.title().replace("_", "")
         definitions |= {name.upper(): int(getattr(formula, name)) for name in TRAITS}
-    else:  # the counting pass serves every formula
+    else:  # the counting pass, for one, serves every formula
         definitions["MASKS_CLASSES"] = 1
     definitions |= {
         "GRADIENT": int(kernel.gradient),
@@ -30,6 +31,9 @@ def build(kernel: Kernel, architecture: int) -> Program:
     code += with_headers(f"{kernel.loop}.cu", set())
     code += f'\nstatic_assert(sizeof(Call) == {CALL.itemsize}, "records.cuh is out of date");\n'
     return Program(kernel.loop, "cuda", code)
+
+
+cached_build = functools.cache(build)
 
 
 def with_headers(file: str, included: set[str], folder: Path = SOURCES) -> str:

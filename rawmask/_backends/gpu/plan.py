@@ -198,6 +198,8 @@ class _Planner:
         room = held + self.device.shared_per_multiprocessor // (16 * most) - 1
         each = min(settings["vectors_per_thread"] * 1024 // most, room)
         threads = min(max(power_of_two(divide_up(vectors, each)), WARP), most)
+        if not self.caches:  # then another block can work while this one is at its row's barrier
+            threads = min(threads, most // settings["streaming_blocks"])
         slots = min(divide_up(vectors, threads) - held, self.shared_bytes // (16 * threads))
         cache_bytes = 16 * max(slots, 0) * self.caches
 
@@ -267,8 +269,9 @@ class _Planner:
         slots = 2 * divide_up(self.row_bytes + 16, 16 * group) * (self.caches or has_two_scans)
         cache_bytes = 16 * min(slots, self.shared_bytes // (32 * threads) * 2)
         fields = {"group": group, "cache_bytes": cache_bytes}
+        macros = {"ROUNDS": SETTINGS["pairs"]["rounds"]}
         return self.plan(
-            "pairs", threads, threads // group, threads * cache_bytes, None, 1, **fields
+            "pairs", threads, threads // group, threads * cache_bytes, macros, 1, **fields
         )
 
     def _group(self) -> int:

@@ -1,42 +1,85 @@
 """How the kernels that fill a table divide their work: those of `by_axis` and of Dice."""
 
-import math
-
 from rawmask._arrays.device import STATIC_SHARED, Properties
 from rawmask._backends.gpu.plan import WARP, GpuPlan, Kernel, power_of_two
+from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import Call
 from rawmask._problem.catalogue import CATALOGUE, variant
-from rawmask._problem.record import schedule
+from rawmask._problem.record import OVERLAPS, WORD_OF, schedule
 
-THREADS, DICE_THREADS = 256, 128
-BLOCKS = 8  # for each multiprocessor
 LEAST_TERMS = 32  # of each entry in a piece's table, which so takes about a byte a position
+PIXEL_REALS = OVERLAPS + 1  # what the Dice kernel keeps of each pixel, besides its terms
+
+_INDICES = variant(CATALOGUE["masked_mean"], by_index=True)
 
 
-def table_plan(call: Call, device: Properties, is_gradient: bool, is_counted: bool) -> GpuPlan:
+def table_plan(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
     """Here `max_blocks` is the grid's size, and `pieces` counts those of one sample."""
-    problem, samples, most = call.problem, call.samples, BLOCKS * device.multiprocessors
-    formula, indices, length = problem.formula, problem.table[1], call.size // max(samples, 1)
-    fields, shared_bytes = {"is_backward": is_gradient, "is_counted": is_counted}, 0
-    if problem.by_axis is None:
-        kernel, threads = Kernel("dice", formula, problem.dtype, is_gradient), DICE_THREADS
-        chunk = round_up(max(divide_up(call.size, most), 8 * indices), threads)
-        pieces = divide_up(length, chunk)
-        blocks, shared_bytes = samples * pieces, threads * (5 * problem.real.itemsize + 4)
-        cache_bytes = threads * indices * problem.dtype.itemsize
-        cache_bytes *= shared_bytes + cache_bytes <= device.shared_per_block - STATIC_SHARED
-        plan = schedule(pieces=pieces, chunk=chunk, cache_bytes=cache_bytes, **fields)
-        return GpuPlan(
-            kernel, threads, shared_bytes + cache_bytes, 0, min(blocks, most) or 1, pieces, plan
-        )
+    planner = _dice if call.problem.by_axis is None else _by_index
+    return planner(call, device, is_gradient)
 
-    kernel = Kernel("by_index", variant(CATALOGUE["masked_mean"], by_index=True), problem.real)
-    if formula.has_overlaps:
-        kernel = Kernel("sigmoid_dice", formula, problem.dtype, is_gradient)
-    group = min(power_of_two(math.prod(call.positions[problem.by_axis + 1 :])), WARP)
-    chunk = group * max(divide_up(call.size, most * THREADS), divide_up(LEAST_TERMS, group))
-    pieces = divide_up(length // max(indices, 1), chunk)
-    blocks = divide_up(call.size if is_gradient else samples * pieces * indices * group, THREADS)
-    plan = schedule(pieces=pieces, chunk=chunk, group=group, **fields)
-    return GpuPlan(kernel, THREADS, 0, 0, min(blocks, most) or 1, pieces, plan)
+
+def _fields(call: Call, is_gradient: bool = False) -> dict[str, int]:
+    return {"is_backward": is_gradient, "is_counted": call.is_counted, "samples": call.samples}
+
+
+def _dice(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
+    problem, settings, room = (
+        call.problem,
+        SETTINGS["dice"],
+        device.shared_per_block - STATIC_SHARED,
+    )
+    classes, size, threads = problem.classes, problem.real.itemsize, settings["threads"]
+    group = min(power_of_two(divide_up(threads * classes * size, settings["tile_bytes"])), WARP)
+    # An odd multiple of the group, so that a warp's lanes meet different banks of shared memory.
+    row_bytes = (divide_up(classes, group) | 1) * group * size
+    while threads // group * (row_bytes + PIXEL_REALS * size) > room:
+        threads //= 2
+    pixels = threads // group
+    tile_bytes = pixels * (row_bytes + PIXEL_REALS * size)  # a multiple of 8
+    slices = min(max(threads // classes, 1), pixels)
+    sum_bytes = 0 if is_gradient else 8 * OVERLAPS * slices * classes
+    sum_bytes *= tile_bytes + sum_bytes <= room
+
+    most = settings["waves"] * device.multiprocessors
+    chunk = round_up(max(divide_up(call.size, most), 8 * classes), pixels)
+    pieces = divide_up(call.size // max(call.samples, 1), chunk)
+    macros = ("THREADS", threads), ("GROUP", group)
+    fields = {"group": group, "cache_bytes": row_bytes, "slices": slices, "chunk": chunk}
+    return GpuPlan(
+        Kernel("dice", problem.formula, problem.dtype, is_gradient, macros),
+        threads,
+        tile_bytes + sum_bytes,
+        0,
+        min(call.samples * pieces, most) or 1,
+        pieces,
+        schedule(pieces=pieces, sums_on_chip=sum_bytes > 0, **fields, **_fields(call, is_gradient)),
+    )
+
+
+def _by_index(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
+    problem, samples, indices = call.problem, call.samples, call.problem.table[1]
+    threads = SETTINGS["by_index"]["threads"]
+    most = SETTINGS["by_index"]["waves"] * device.multiprocessors
+    kernel = Kernel("by_index", _INDICES, problem.real)
+    if problem.formula.has_overlaps:
+        kernel = Kernel("sigmoid_dice", problem.formula, problem.dtype, is_gradient)
+    group = min(power_of_two(call.record[WORD_OF["index_run"]]), WARP)
+    chunk = group * max(divide_up(call.size, most * threads), divide_up(LEAST_TERMS, group))
+    pieces = divide_up(call.size // max(samples * indices, 1), chunk)
+    blocks = divide_up(call.size if is_gradient else samples * pieces * indices * group, threads)
+    plan = schedule(pieces=pieces, chunk=chunk, group=group, **_fields(call, is_gradient))
+    return GpuPlan(kernel, threads, 0, 0, min(blocks, most) or 1, pieces, plan)
+
+
+def adding_plan(call: Call, device: Properties, pieces: int) -> GpuPlan:
+    """For the kernel that adds up the pieces' tables."""
+    problem, threads = call.problem, SETTINGS["by_index"]["threads"]
+    formula = CATALOGUE["dice_loss"] if problem.formula.has_overlaps else _INDICES
+    group = power_of_two(divide_up(pieces, 4))
+    group = threads if group > WARP else group
+    blocks = divide_up(call.samples * problem.table[1] * group, threads)
+    blocks = min(blocks, SETTINGS["by_index"]["waves"] * device.multiprocessors) or 1
+    plan = schedule(pieces=pieces, group=group, **_fields(call))
+    return GpuPlan(Kernel("table", formula, problem.real), threads, 0, 0, blocks, pieces, plan)

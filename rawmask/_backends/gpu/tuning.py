@@ -9,6 +9,7 @@ TABLE: dict[str, dict[str, tuple[int, tuple[int, ...]]]] = {
         "held": (5, (2, 3, 4)),  # vectors in a thread's registers
         "ahead": (4, (2, 6, 8)),  # vectors on their way to shared memory
         "vectors_per_thread": (16, (4, 8, 32)),  # at most, until a block is full
+        "streaming_blocks": (2, (1, 4)),  # that fit a multiprocessor, at least, if no row is held
         "waves": (32, (1, 2, 8)),  # blocks in the grid, for each multiprocessor
     },
     "columns": {
@@ -30,11 +31,25 @@ TABLE: dict[str, dict[str, tuple[int, tuple[int, ...]]]] = {
     },
     "pairs": {
         "threads": (256, (64, 128)),  # where rows share a block
+        "rounds": (2, (1, 3)),  # pairs of vectors that a thread has in flight
         "waves": (32, (2, 8)),
     },
     "pointwise": {
         "threads": (256, (128, 512, 1024)),
         "waves": (32, (4, 8, 128)),
+    },
+    "dice": {
+        "threads": (128, (64, 256)),
+        "tile_bytes": (32768, (16384, 65536)),  # at most; for more classes, threads share a pixel
+        "waves": (8, (4, 16)),
+    },
+    "by_index": {  # and Dice with a sigmoid
+        "threads": (256, (128, 512)),
+        "waves": (8, (4, 16)),
+    },
+    "take": {
+        "threads": (256, (128, 512)),
+        "waves": (32, (8, 128)),
     },
 }
 

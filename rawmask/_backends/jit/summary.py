@@ -16,14 +16,14 @@ def partial_at(call: Record, index: int) -> Record:
 
 
 @inline
-def _reciprocal_or_zero(x: float) -> float:
+def reciprocal_or_zero(x: float) -> float:
     return 1.0 / x if x != 0 else 0.0
 
 
 @inline
 def close_sequence(call: Record, sequence: int, weight: float) -> float:
     """Store what turns a sequence's sum into its mean. Returns its share of the divisor."""
-    pointer(call.sequence_scales, float64)[sequence] = _reciprocal_or_zero(weight)
+    pointer(call.sequence_scales, float64)[sequence] = reciprocal_or_zero(weight)
     return 1.0 if weight != 0 else 0.0
 
 
@@ -38,15 +38,22 @@ def _denominator_of(call: Record) -> float:
 
 
 @inline
-def write_summary(call: Record, total: float, weight: float, count: int, invalid: int) -> None:
+def mean_of(call: Record, total: float, weight: float, averages: int) -> tuple[float, float, float]:
+    """The value, its divisor, and d value / d total."""
     divisor = _denominator_of(call) if _has_denominator(call) else weight
-    value = total = math.nan if invalid else total
-    if call.averages:
-        value = total / divisor if divisor != 0 else call.empty if abs(total) < math.inf else total
+    if not averages:
+        return total, divisor, 1.0
+    value = total / divisor if divisor != 0 else call.empty if abs(total) < math.inf else total
+    return value, divisor, reciprocal_or_zero(divisor)
+
+
+@inline
+def write_summary(call: Record, total: float, weight: float, count: int, invalid: int) -> None:
+    total = math.nan if invalid else total
+    value, divisor, scale = mean_of(call, total, weight, call.averages)
     summary = record_at(call.summary, SUMMARY)
-    summary.value, summary.total, summary.weight, summary.divisor = 0.0, total, weight, divisor
-    summary.scale = _reciprocal_or_zero(divisor) if call.averages else 1.0
-    summary.count, summary.invalid = count, invalid
+    summary.value, summary.total, summary.weight, summary.divisor = value, total, weight, divisor
+    summary.scale, summary.count, summary.invalid = scale, count, invalid
     if call.value and call.input.kind == FLOAT64:
         pointer(call.value, float64)[0] = value
     elif call.value:
@@ -62,7 +69,7 @@ def gradient_scale(call: Record) -> float:
     if not call.averages:
         return call.grad_scale
     if _has_denominator(call):
-        return call.grad_scale * _reciprocal_or_zero(_denominator_of(call))
+        return call.grad_scale * reciprocal_or_zero(_denominator_of(call))
     if call.keeps_all:
-        return call.grad_scale * _reciprocal_or_zero(float64(call.positions))
+        return call.grad_scale * reciprocal_or_zero(float64(call.positions))
     return call.grad_scale * record_at(call.summary, SUMMARY).scale

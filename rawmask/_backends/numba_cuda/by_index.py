@@ -41,7 +41,7 @@ def _sum_by_index(call: Record, add_terms: Any, fields: int, storage: Any) -> Su
     """
     indices, run, length, group = call.indices, call.index_run, call.sequence_length, call.group
     items, groups = (
-        quotient(call.positions, length) * call.pieces * indices,
+        call.samples * call.pieces * indices,
         quotient(cuda.blockDim.x, group),
     )
     sums, first, kept, invalid = local_array(float64, OVERLAPS), cuda.blockIdx.x * groups, 0, 0

@@ -1,146 +1,169 @@
 """Dice with a softmax. One pass adds up each class's overlaps; the next gets their gradients.
 
-A block takes a tile of pixels, one for each thread, and keeps their logits in shared memory if they
-fit. To add up, the threads change roles: a warp takes one class, over all the tile's pixels.
+A block takes a tile of pixels, and a group of threads takes each pixel's softmax in shared memory.
+To add up, the threads change roles: each takes one class, over a slice of the tile's pixels.
 """
 
 from typing import Any
 
 from numba import cuda, float64, int32, int64
 
-from rawmask._backends.gpu.plan import WARP
-from rawmask._backends.gpu.table_plan import DICE_THREADS as THREADS
+from rawmask._backends.gpu.table_plan import PIXEL_REALS
 from rawmask._backends.jit import Pointer, Real, Record, inline
-from rawmask._backends.jit.elementary import NAN, ONE, exp, log1p
-from rawmask._backends.jit.intrinsics import advanced, local_array, pointer, quotient
+from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, exp, log1p
+from rawmask._backends.jit.intrinsics import advanced, pointer, quotient
 from rawmask._backends.jit.operands import locate, row_weight
 from rawmask._backends.jit.overlaps import softmax_gradient
 from rawmask._backends.numba_cuda.intrinsics import row_caches
-from rawmask._backends.numba_cuda.reduce import add, group_reduce
+from rawmask._backends.numba_cuda.reduce import add, group_reduce, maximum
+from rawmask._backends.numba_cuda.row_passes import lane_of
 from rawmask._backends.numba_cuda.selection import label_of
 from rawmask._backends.numba_cuda.storage import load, store
 from rawmask._backends.numba_cuda.summary import Sums, count_position, finish, plus
 from rawmask._problem.record import BAD, CROSS_ENTROPY, FN, FP, KEPT_WEIGHT, MASKED, OVERLAPS, TP
 
-# What the warps need of each pixel, as reals in shared memory. The labels and the logits follow.
-MAXIMUM, RECIPROCAL, WEIGHT, Q, SURPRISE, REALS = range(0, 6 * THREADS, THREADS)
+# Shared memory holds PIXEL_REALS for each pixel, then its terms, and then the sums if they fit.
+# A pixel adds its FP times `term[j]` to each class, and its other OVERLAPS to its label.
+LABEL = OVERLAPS
 
 
 @inline
-def _labels(storage: Any) -> int:
-    return row_caches() + REALS * storage.real_size
+def _pixels(call: Record) -> int:
+    return quotient(cuda.blockDim.x, call.group)
 
 
 @inline
-def _address(call: Record, start: int, pixel: int, j: int, storage: Any) -> int:
-    if call.cache_bytes:
-        return _labels(storage) + 4 * THREADS + (j * THREADS + pixel) * storage.size
-    return locate(call.input, start + pixel) + j * call.input.step
+def _own_pixel(call: Record) -> int:
+    return quotient(cuda.threadIdx.x, call.group)
 
 
 @inline
-def _softmax_at(call: Record, start: int, label: int, of_fp: int, storage: Any) -> tuple[Real, ...]:
-    """The maximum, 1 / sum, the label's p, q and surprise, and the others' `p[j] * of_fp[j]`."""
-    pixel, real, element = int64(cuda.threadIdx.x), storage.real, storage.element
-    maximum, others, rest, logits = (
-        storage.lowest,
-        real(0),
-        real(0),
-        locate(call.input, start + pixel),
-    )
-    for j in range(call.classes):
-        stored = pointer(logits + j * call.input.step, element)[0]
-        if call.cache_bytes:
-            pointer(_address(call, start, pixel, j, storage), element)[0] = stored
-        maximum = max(maximum, storage.widen(stored))
-    for j in range(call.classes):
-        if j != label:
-            term = exp(load(_address(call, start, pixel, j, storage), storage) - maximum)
-            others, rest = others + term, rest + (term * pointer(of_fp, real)[j] if of_fp else rest)
-    gap = maximum - load(_address(call, start, pixel, label, storage), storage)
+def _terms_at(call: Record, pixel: int, storage: Any) -> int:
+    return row_caches() + _pixels(call) * PIXEL_REALS * storage.real_size + pixel * call.cache_bytes
+
+
+@inline
+def _softmax_at(call: Record, row: int, label: int, of_fp: int, storage: Any) -> tuple[Real, ...]:
+    """1 / sum, the label's p, q and surprise, and the others' `p[j] * of_fp[j]`.
+
+    It leaves `exp(x[j] - maximum)` in the pixel's terms, and 0 at the label. The whole warp must
+    call it. A pixel that is not kept reads nothing.
+    """
+    real, lane, group, logits = storage.real, lane_of(call), call.group, locate(call.input, row)
+    terms = pointer(_terms_at(call, _own_pixel(call), storage), real)
+    classes = call.classes if label >= 0 else 0
+    top, label_logit, others, rest = storage.lowest, real(0), real(0), real(0)
+    for j in range(lane, classes, group):
+        x = load(logits + j * call.input.step, storage)
+        top, terms[j] = max(top, x), real(-INFINITY) if j == label else x
+        label_logit = x if j == label else label_logit
+    top = group_reduce(top, group, maximum)
+    for j in range(lane, classes, group):
+        terms[j] = term = exp(terms[j] - top)
+        others, rest = others + term, rest + (term * pointer(of_fp, real)[j] if of_fp else rest)
+    others, rest = group_reduce(others, group, add), group_reduce(rest, group, add)
+    gap = top - group_reduce(label_logit, group, add)
     own = exp(-gap)
     reciprocal, surprise = ONE / (others + own), gap + log1p(others + (own - ONE))
-    return maximum, reciprocal, own * reciprocal, others * reciprocal, surprise, rest * reciprocal
+    return reciprocal, own * reciprocal, others * reciprocal, surprise, rest * reciprocal
 
 
 @inline
-def _write_gradient(call: Record, start: int, label: int, table: int, storage: Any) -> None:
-    pixel, real, n = int64(cuda.threadIdx.x), storage.real, call.classes
-    out, of = locate(call.gradient, start + pixel), pointer(table, real)
+def _write_gradient(call: Record, row: int, end: int, label: int, table: int, storage: Any) -> None:
+    real, n, out = storage.real, call.classes, locate(call.gradient, row)
+    of, terms = pointer(table, real), pointer(_terms_at(call, _own_pixel(call), storage), real)
+    of_fp = table + FP * n * storage.real_size
+    reciprocal, p, q, _, rest = _softmax_at(call, row, label, of_fp, storage)
     if label < 0:
-        for j in range(n):
+        for j in range(lane_of(call), n if row < end else 0, call.group):
             store(out + j * call.gradient.step, real(NAN if label == BAD else 0), storage)
         return
-    maximum, reciprocal, p, q, _, rest = _softmax_at(
-        call, start, label, table + FP * n * storage.real_size, storage
-    )
-    of_p, weight = of[TP * n + label] - of[FN * n + label], row_weight(call, start + pixel, real)
+    of_p, weight = of[TP * n + label] - of[FN * n + label], row_weight(call, row, real)
     offset, at_label = softmax_gradient(p, q, rest, of_p, of[CROSS_ENTROPY * n + label])
-    for j in range(n):
-        p = exp(load(_address(call, start, pixel, j, storage), storage) - maximum) * reciprocal
-        slope = at_label if j == label else p * (of[FP * n + j] + offset)
+    for j in range(lane_of(call), n, call.group):
+        slope = at_label if j == label else terms[j] * reciprocal * (of[FP * n + j] + offset)
         store(out + j * call.gradient.step, weight * slope, storage)
 
 
 @inline
-def _add_overlaps(
-    call: Record, start: int, label: int, is_first: bool, table: Pointer, storage: Any
-) -> None:
-    """Only a warp's first lane touches its classes' entries of `table`."""
-    own, real = int64(cuda.threadIdx.x), storage.real
-    tile, labels = pointer(row_caches(), real), pointer(_labels(storage), int32)
-    labels[own], sums = label, local_array(real, OVERLAPS)
+def _describe_pixel(call: Record, row: int, label: int, storage: Any) -> None:
+    real, own = storage.real, _own_pixel(call)
+    reciprocal, p, q, surprise, _ = _softmax_at(call, row, label, 0, storage)
     if label >= 0:
-        maximum, reciprocal, _, q, surprise, _ = _softmax_at(call, start, label, 0, storage)
-        tile[MAXIMUM + own], tile[RECIPROCAL + own], tile[Q + own] = maximum, reciprocal, q
-        tile[SURPRISE + own], tile[WEIGHT + own] = surprise, row_weight(call, start + own, real)
-    cuda.syncthreads()
-    for j in range(own // WARP, call.classes, THREADS // WARP):
-        for field in range(OVERLAPS):
-            sums[field] = 0
-        for pixel in range(own % WARP, THREADS, WARP):
-            if labels[pixel] == BAD:
-                sums[FP] = sums[KEPT_WEIGHT] = NAN
-            if labels[pixel] < 0:
-                continue
-            x, weight = (
-                load(_address(call, start, pixel, j, storage), storage),
-                tile[WEIGHT + pixel],
-            )
-            share = weight * exp(x - tile[MAXIMUM + pixel]) * tile[RECIPROCAL + pixel]
-            if labels[pixel] != j:
-                sums[FP] += share
-                continue
-            sums[TP] += share
-            sums[FN] += weight * tile[Q + pixel]
-            sums[CROSS_ENTROPY] += weight * tile[SURPRISE + pixel]
-            sums[KEPT_WEIGHT] += weight
-        for field in range(OVERLAPS):
-            total, at = group_reduce(sums[field], WARP, add), field * call.classes + j
-            if own % WARP == 0:
-                table[at] = total if is_first else table[at] + total
-    cuda.syncthreads()
+        weight = row_weight(call, row, real)
+    else:
+        weight, reciprocal, p, q, surprise = real(NAN if label == BAD else 0), ONE, ONE, ONE, ONE
+        for j in range(lane_of(call), call.classes, call.group):
+            pointer(_terms_at(call, own, storage), real)[j] = 0
+    if lane_of(call) == 0:
+        pixel = advanced(pointer(row_caches(), real), own * PIXEL_REALS)
+        pixel[TP], pixel[FP], pixel[FN] = weight * p, weight * reciprocal, weight * q
+        pixel[CROSS_ENTROPY], pixel[KEPT_WEIGHT] = weight * surprise, weight
+        pixel[LABEL] = int32(max(label, 0))
+
+
+@inline
+def _add_tile(call: Record, sums: Pointer, storage: Any) -> None:
+    """`sums` has OVERLAPS fields of (slices, classes). Each entry belongs to one thread."""
+    real, n, slices = storage.real, call.classes, call.slices
+    pixels = pointer(row_caches(), real)
+    for entry in range(cuda.threadIdx.x, slices * n, cuda.blockDim.x):
+        first, total = quotient(entry, n), real(0)
+        for i in range(first, _pixels(call), slices):
+            term = pointer(_terms_at(call, i, storage), real)[entry - first * n]
+            total += pixels[i * PIXEL_REALS + FP] * term
+        sums[FP * slices * n + entry] += total
+    # The other fields take one addition for each pixel, so a thread takes all of a slice's classes.
+    for own in range(cuda.threadIdx.x, OVERLAPS * slices, cuda.blockDim.x):
+        first = quotient(own, OVERLAPS)
+        field = own - first * OVERLAPS
+        for i in range(first, 0 if field == FP else _pixels(call), slices):
+            pixel = advanced(pixels, i * PIXEL_REALS)
+            sums[(field * slices + first) * n + int32(pixel[LABEL])] += pixel[field]
 
 
 @inline
 def dice(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
-    length, size, counted = call.sequence_length, OVERLAPS * call.classes, Sums(0.0, 0.0, 0, 0)
-    part = int64(cuda.blockIdx.x)  # a piece of a sample
-    while part < quotient(call.positions, length) * call.pieces:
-        sample = quotient(part, call.pieces)
+    n, length, thread, threads = (
+        call.classes,
+        call.sequence_length,
+        cuda.threadIdx.x,
+        cuda.blockDim.x,
+    )
+    size, counted = OVERLAPS * n, Sums(0.0, 0.0, 0, 0)
+    for part in range(cuda.blockIdx.x, call.samples * call.pieces, cuda.gridDim.x):
+        sample = quotient(part, call.pieces)  # of which this part is a piece
         begin = sample * length + (part - sample * call.pieces) * call.chunk
-        end = min(begin + call.chunk, (sample + 1) * length)
-        for start in range(begin, end, THREADS):
-            position = start + cuda.threadIdx.x
-            label = int64(label_of(call, position) if position < end else MASKED)
-            if not gradient:
-                counted = plus(counted, count_position(call, position, label))
-                table = advanced(pointer(call.piece_results, float64), part * size)
-                _add_overlaps(call, start, label, start == begin, table, storage)
-            elif position < end:
-                _write_gradient(
-                    call, start, label, call.table + sample * size * storage.real_size, storage
-                )
-        part += cuda.gridDim.x
+        end, table = (
+            min(begin + call.chunk, (sample + 1) * length),
+            call.piece_results + 8 * part * size,
+        )
+        on_chip = _terms_at(call, _pixels(call), storage)
+        sums = pointer(on_chip if call.sums_on_chip else table, float64)
+        for i in range(thread, 0 if gradient else size * call.slices, threads):
+            sums[i] = 0
+
+        for start in range(begin, end, _pixels(call)):
+            row = start + _own_pixel(call)
+            label = int64(label_of(call, row) if row < end else MASKED)
+            if gradient:
+                slopes = call.table + sample * size * storage.real_size
+                _write_gradient(call, row, end, label, slopes, storage)
+                continue
+            if lane_of(call) == 0:
+                counted = plus(counted, count_position(call, row, label))
+            _describe_pixel(call, row, label, storage)
+            cuda.syncthreads()
+            _add_tile(call, sums, storage)
+            cuda.syncthreads()
+        if gradient or not call.sums_on_chip:
+            continue
+
+        for i in range(thread, size, threads):
+            field, total = quotient(i, n), 0.0
+            for k in range(call.slices):
+                total += sums[(field * (call.slices - 1) + k) * n + i]
+            pointer(table, float64)[i] = total
+        cuda.syncthreads()
     if not gradient:
         finish(call, counted)

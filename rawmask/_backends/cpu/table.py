@@ -1,0 +1,96 @@
+"""From a table of sums to a loss's `results`: the means of `by_axis`, or Dice and its slopes."""
+
+from typing import Any
+
+from numba import float64, int64
+
+from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit.intrinsics import advanced, pointer
+from rawmask._backends.jit.summary import mean_of, reciprocal_or_zero
+from rawmask._problem.record import (
+    COUNT,
+    CROSS_ENTROPY,
+    FN,
+    FP,
+    KEPT_WEIGHT,
+    OVERLAPS,
+    TOTAL,
+    TP,
+    WEIGHT,
+)
+
+
+@inline
+def _write_result(call: Record, entry: int, length: int, fields: Any, storage: Any) -> None:
+    """`fields` are the first five of a SUMMARY."""
+    pointer(call.results, storage.real)[entry] = fields[0]
+    for i in range(1, 5):
+        pointer(call.results, float64)[i * length + entry] = fields[i]
+
+
+@inline
+def conclude_indices(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+    sums, n = pointer(call.table, float64), call.indices
+    for i in range(n):
+        total, weight = sums[TOTAL * n + i], sums[WEIGHT * n + i]
+        value, divisor, scale = mean_of(call, total, weight, call.table_mean)
+        _write_result(call, i, n, (value, total, weight, divisor, scale), storage)
+        pointer(call.results, int64)[5 * n + i] = sums[COUNT * n + i]
+
+
+@inline
+def _missed_and_found(call: Record, sums: Pointer, j: int) -> tuple[float, float]:
+    """A class's loss is `missed / (found + missed)`."""
+    n, smooth, alpha, beta = (
+        call.indices,
+        call.parameters[1],
+        call.parameters[2],
+        call.parameters[3],
+    )
+    return 2 * (alpha * sums[FP * n + j] + beta * sums[FN * n + j]), 2 * sums[TP * n + j] + smooth
+
+
+@inline
+def _dice_of(call: Record, sums: Pointer) -> tuple[float, float, float, float]:
+    """One sample's loss and kept weight; and the loss's slopes by a class's ratio and cost."""
+    n, kept, cost, ratios, counted = call.indices, 0.0, 0.0, 0.0, 0.0
+    for j in range(n):
+        kept, cost = kept + sums[KEPT_WEIGHT * n + j], cost + sums[CROSS_ENTROPY * n + j]
+        if j > 0 or call.parameters[0]:
+            missed, found = _missed_and_found(call, sums, j)
+            ratios += missed * reciprocal_or_zero(found + missed)
+            # With a softmax, a class that is nobody's label still has false positives.
+            counted += call.has_labels != 0 or sums[KEPT_WEIGHT * n + j] != 0
+    each = reciprocal_or_zero(counted)
+    of_cost = call.parameters[4] * reciprocal_or_zero(kept) if call.parameters[4] else 0.0
+    loss = ratios * each + (of_cost * cost if of_cost else 0.0)
+    return loss + 0 * kept, kept, each, of_cost  # a NaN weight stands for bad data
+
+
+@inline
+def conclude_dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+    n, table, total, weight, samples = call.indices, pointer(call.table, float64), 0.0, 0.0, 0.0
+    for sample in range(call.samples):
+        loss, kept, _, _ = _dice_of(call, advanced(table, sample * OVERLAPS * n))
+        total, weight, samples = total + loss, weight + kept, samples + (kept != 0)
+    value, divisor, scale = mean_of(call, total, samples, True)
+    # Pooled, the total is the value times the kept weight, so that their ratio is the value.
+    total, weight = (total * weight, weight) if call.table_mean else (total, samples)
+    _write_result(call, 0, 1, (value, total, weight, divisor, scale), storage)
+
+    scale *= call.grad_scale
+    for sample in range(call.samples if call.slopes else 0):
+        sums = advanced(table, sample * OVERLAPS * n)
+        slopes = advanced(pointer(call.slopes, storage.real), sample * OVERLAPS * n)
+        _, _, each, of_cost = _dice_of(call, sums)
+        for j in range(n):
+            of_found = of_missed = 0.0
+            if j > 0 or call.parameters[0]:
+                missed, found = _missed_and_found(call, sums, j)
+                share = reciprocal_or_zero(found + missed)
+                of_found = -scale * each * share * (missed * share)
+                of_missed = scale * each * share * (found * share)
+            slopes[TP * n + j], slopes[KEPT_WEIGHT * n + j] = 2 * of_found, 0
+            slopes[FP * n + j] = 2 * call.parameters[2] * of_missed
+            slopes[FN * n + j] = 2 * call.parameters[3] * of_missed
+            slopes[CROSS_ENTROPY * n + j] = scale * of_cost
