@@ -138,9 +138,8 @@ def table_of(call: Call, allocate: Callable[..., Array]) -> Array:
 
 
 def new_gradient(call: Call, allocate: Callable[..., Array]) -> Array:
-    return _in_order(
-        allocate, call.arrays["input"].shape, call.problem.dtype, call.problem.gradient_order
-    )
+    problem = call.problem
+    return _in_order(allocate, call.arrays["input"].shape, problem.dtype, problem.gradient_order)
 
 
 def _in_order(allocate: Callable[..., Array], shape: Shape, dtype: DType, order: Shape) -> Array:

@@ -51,7 +51,7 @@ class GpuBackend:
         properties = device.properties()
         allocate_saved(call, device.xp.empty, labels=True, slopes=False)
         call.record[_IN_VECTORS] = counts_in_vectors(call.problem, _is_aligned(call))
-        blocks, piece_words = _divide_counting(call, properties)
+        blocks, piece_words = _plan_counting(call, properties)
         _attach_scratch(call, device, blocks, piece_words)
         program = self.compiler(COUNT, properties.architecture)
         device.launch(program, (blocks, 32 * COUNTING_WARPS, 0), (as_argument(call.record),))
@@ -126,7 +126,7 @@ class GpuBackend:
                 and problem.reduction == "mean"
                 and not (call.has_denominator or problem.keeps_all)
             ):
-                counting_blocks, piece_words = _divide_counting(call, properties)
+                counting_blocks, piece_words = _plan_counting(call, properties)
                 _attach_scratch(call, device, max(blocks, counting_blocks), piece_words)
                 grid = counting_blocks, 32 * COUNTING_WARPS, 0
                 device.launch(self.compiler(COUNT, architecture), grid, arguments)
@@ -159,16 +159,26 @@ def _attach_scratch(call: Call, device: CupyDevice, blocks: int, piece_words: in
     record[_PIECE_RESULTS] = record[_PARTIALS] + 8 * partial_words
 
 
-def _divide_counting(call: Call, properties: Properties) -> tuple[int, int]:
+def _plan_counting(call: Call, properties: Properties) -> tuple[int, int]:
     """Returns the blocks, and the words for the results of the sequences' pieces."""
-    record, sequences, length = call.record, call.sequences, call.size
-    most = all_warps = 8 * properties.multiprocessors * COUNTING_WARPS
+    record = call.record
+    blocks, piece_words, record[_IN_VECTORS], record[_PIECES], record[_PIECE_LENGTH] = (
+        _divide_counting(call.size, call.sequences, record[_IN_VECTORS], properties.multiprocessors)
+    )
+    return blocks, piece_words
+
+
+@functools.lru_cache(maxsize=512)
+def _divide_counting(
+    length: int, sequences: int, in_vectors: int, multiprocessors: int
+) -> tuple[int, int, int, int, int]:
+    most = all_warps = 8 * multiprocessors * COUNTING_WARPS
     if sequences:
         length //= sequences
         most = min(-(-all_warps // sequences), MAX_SEQUENCE_PIECES)
-        record[_IN_VECTORS] &= length % 16 == 0
-    per_warp = 16 * COUNTED_PER_WARP if record[_IN_VECTORS] else COUNTED_PER_WARP
-    record[_PIECES] = pieces = min(-(-length // per_warp), most) or 1
-    record[_PIECE_LENGTH] = -(-length // (16 * pieces)) * 16  # which keeps vectors aligned
-    warps = min((sequences or 1) * pieces, all_warps)
-    return -(-warps // COUNTING_WARPS), sequences * pieces if pieces > 1 else 0
+        in_vectors &= length % 16 == 0
+    per_warp = 16 * COUNTED_PER_WARP if in_vectors else COUNTED_PER_WARP
+    pieces = min(-(-length // per_warp), most) or 1
+    piece_length = -(-length // (16 * pieces)) * 16  # which keeps vectors aligned
+    blocks = -(-min((sequences or 1) * pieces, all_warps) // COUNTING_WARPS)
+    return blocks, sequences * pieces if pieces > 1 else 0, in_vectors, pieces, piece_length
