@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),)
 
-.PHONY: demo test test-all test-real-cupy lint examples examples-lm bench clean
+.PHONY: demo test test-all test-real-cupy test-oldest-numba lint examples examples-lm bench clean
 
 demo: $(VENV)/with-core
 	$(BIN)/python examples/next_character.py
@@ -23,6 +23,11 @@ test-real-cupy:
 	$(VENV)-cuda/bin/python -m tests.real_cupy -m pytest -n auto --maxprocesses 8 --dist worksteal \
 	    -q -rs --hardware $(ARGS)
 	$(VENV)-cuda/bin/python -m tests.real_cupy examples/gpt2_perplexity.py --paragraphs 2
+
+test-oldest-numba:
+	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/with-test-oldest-numba
+	$(VENV)-oldest/bin/python -m pytest -n auto -q tests/losses tests/backends/test_numba_internals.py \
+	    tests/backends/test_processes.py -k "not emulator or test_reported_faults" $(ARGS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -43,7 +48,7 @@ bench: $(VENV)/with-bench
 	$(BIN)/python -m bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-cuda build
+	rm -rf $(VENV) $(VENV)-cuda $(VENV)-oldest build
 
 $(VENV)/with-core: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -54,7 +54,7 @@ DEVICE void scan(const Call& call, const char* logits, const int* labels, Statis
 #pragma unroll
       for (int k = 0; k < BATCH; k++)
         if (!WEIGHS_CLASSES || first + k < classes)
-          own.add_below(x[k][i], weights[k], first + k == labels[i]);
+          own.add_below(x[k][i], weights[k], first + k - labels[i]);
       found[i].add_sums(own, Add{});
     }
   }

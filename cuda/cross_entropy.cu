@@ -42,6 +42,10 @@ struct RowShare {
     return reinterpret_cast<Vector<>*>(shared_memory)[index(round)];
   }
 
+  DEVICE void add(Statistics& found, int round, Vector<> stored) const {
+    found.add({call, stored}, parts.is_before_label(index(round)));
+  }
+
   DEVICE void fetch_into_cache(int round) const {
     if (round < cached && has(round)) copy_async(&slot(round), source + round * THREADS);
     commit_copies();
@@ -61,7 +65,7 @@ struct RowShare {
     for (int round = 0; round < cached; round++) {
       fetch_into_cache(round + AHEAD);
       await_copies<AHEAD>();
-      if (has(round)) found.add({call, Vector<>(slot(round))});
+      if (has(round)) add(found, round, slot(round));
     }
     // The batches end with the row, so that the last one, which stays, is a full one.
     int first = rounds - (rounds - cached - 1) / HELD * HELD - HELD;
@@ -70,7 +74,7 @@ struct RowShare {
       fetch_into_registers(first);
 #pragma unroll
       for (int k = 0; k < HELD; k++)
-        if (first + k >= cached && has(first + k)) found.add({call, held[k]});
+        if (first + k >= cached && has(first + k)) add(found, first + k, held[k]);
     } while ((first += HELD) < rounds);
   }
 
@@ -140,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     } else {
       Statistics found;
       share.scan(found);
-      if (has_single) found.add(logit_of(call, single.stored), 1, single.index == label);
+      if (has_single) found.add(logit_of(call, single.stored), 1, single.index - label);
       found.merge_group(THREADS);  // now every thread has the statistics of the whole row
       slope = conclude_row(call, row, label, found, threadIdx.x == 0, sums);
     }

@@ -156,6 +156,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
         loss = beta * found.teacher + (1 - beta) * found.student, slope.centre = found.student;
       }
       if (has_row && lane == 0 && !call.is_backward) {
+        if (loss < 0) loss = 0;  // which only rounding can make it
         loss = label >= 0 ? row_weight(call, row) * loss : label == BAD ? not_a_number() : 0;
         sums.total += loss, sums.count_position(call, row, label);
         if (call.values) static_cast<Real*>(call.values)[row] = loss;

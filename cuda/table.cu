@@ -42,10 +42,17 @@ DEVICE void add_pieces(const Call& call) {
   }
 }
 
+DEVICE bool is_scored(const Call& call, const double* sums, int j) {
+  // With a softmax, a class that is nobody's label still has false positives.
+  bool scored = call.has_labels || sums[KEPT_WEIGHT * call.indices + j] != 0;
+  for (const i64 left_out : call.left_out) scored &= j != left_out;
+  return scored;
+}
+
 // One sample's Dice loss, by a group of threads. It writes the slopes if it is given their `scale`.
 DEVICE Partial dice_of(const Call& call, i64 sample, int group, const double* scale) {
-  const double *options = call.parameters, has_background = options[0], smooth = options[1];
-  const double alpha = options[2], beta = options[3], cost_weight = options[4];
+  const double *options = call.parameters, smooth = options[1], cost_weight = options[4];
+  const double alpha = options[2], beta = options[3];
   const int lane = threadIdx.x % group, n = call.indices, classes = sample < call.samples ? n : 0;
   const double* const sums = static_cast<const double*>(call.table) + sample * OVERLAPS * n;
   const auto missed = [&](int j) {
@@ -53,16 +60,14 @@ DEVICE Partial dice_of(const Call& call, i64 sample, int group, const double* sc
   };
   const auto found = [&](int j) { return 2 * sums[TP * n + j] + smooth; };
 
-  double kept = 0, cost = 0, ratios = 0, counted = 0;
+  double kept = 0, cost = 0, ratios = 0, scored = 0;
   for (int j = lane; j < classes; j += group) {
+    const double counts = is_scored(call, sums, j);  // a factor, so that a NaN still shows
     kept += sums[KEPT_WEIGHT * n + j], cost += sums[CROSS_ENTROPY * n + j];
-    if (j == 0 && !has_background) continue;
-    ratios += missed(j) * reciprocal_or_zero(found(j) + missed(j));
-    // With a softmax, a class that is nobody's label still has false positives.
-    counted += call.has_labels || sums[KEPT_WEIGHT * n + j] != 0;
+    ratios += counts * missed(j) * reciprocal_or_zero(found(j) + missed(j)), scored += counts;
   }
   kept = group_reduce(kept, group), cost = group_reduce(cost, group);
-  const double each = reciprocal_or_zero(group_reduce(counted, group));
+  const double each = reciprocal_or_zero(group_reduce(scored, group));
   const double of_cost = cost_weight ? cost_weight * reciprocal_or_zero(kept) : 0;
   // A NaN weight stands for bad data.
   const double loss =
@@ -70,13 +75,14 @@ DEVICE Partial dice_of(const Call& call, i64 sample, int group, const double* sc
 
   Real* const slopes = static_cast<Real*>(call.slopes) + sample * OVERLAPS * n;
   for (int j = lane; scale && j < classes; j += group) {
-    const bool counts = j > 0 || has_background;
-    const double share = counts ? reciprocal_or_zero(found(j) + missed(j)) : 0;
-    const double of_missed = counts ? *scale * each * share * (found(j) * share) : 0;
-    slopes[TP * n + j] = counts ? -2 * *scale * each * share * (missed(j) * share) : 0;
-    slopes[FP * n + j] = 2 * alpha * of_missed, slopes[FN * n + j] = 2 * beta * of_missed;
+    const double share = reciprocal_or_zero(found(j) + missed(j));
+    const double gain = 2 * *scale * each * is_scored(call, sums, j) * share;
+    slopes[TP * n + j] = -gain * (missed(j) * share);
+    slopes[FP * n + j] = alpha * gain * (found(j) * share);
+    slopes[FN * n + j] = beta * gain * (found(j) * share);
     slopes[CROSS_ENTROPY * n + j] = *scale * of_cost, slopes[KEPT_WEIGHT * n + j] = 0;
   }
+  kept *= each || cost_weight;
   return lane == 0 ? Partial{loss, kept, kept != 0} : Partial{};
 }
 
@@ -87,7 +93,7 @@ DEVICE void conclude_dice(const Call& call) {
   Partial sum = {};
   for (i64 first = 0; first < call.samples; first += groups)
     sum += dice_of(call, first + own, group, nullptr);
-  const Partial all = block_sum(sum);  // its count is of the samples that keep something
+  const Partial all = block_sum(sum);  // its count is of the samples that have something to score
 
   Summary summary = summary_of(call, {all.total, double(all.count)}, true);
   if (call.table_mean) summary.total *= summary.weight = all.weight;  // so their ratio is the value

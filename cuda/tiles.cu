@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_con
       found.maximum = group_reduce(largest, group, Maximum{});
       for (int i = lane; label >= 0 && i < classes; i += group) {
         const int j = class_at(i);
-        found.add_below(logit_of(call, logits[j]).values[0], weight_of_class(call, j), j == label);
+        found.add_below(logit_of(call, logits[j]).values[0], weight_of_class(call, j), j - label);
       }
       found.sum_over_group(group);
       slope = conclude_row(call, row, label, found, has_row && lane == 0, sums);

@@ -10,6 +10,8 @@ import rawmask.torch as F
 
 BATCH, STEPS = 4, 12
 
+HIDDEN = {"output_hidden_states": True, "logits_to_keep": 1}  # and hardly any logits
+
 
 def main() -> None:
     torch.manual_seed(0)
@@ -20,9 +22,9 @@ def main() -> None:
         texts = [PARAGRAPHS[i] for i in torch.randperm(len(PARAGRAPHS))[:BATCH]]
         batch = tokenizer(texts, padding=True, truncation=True, max_length=48, return_tensors="pt")
         with torch.no_grad():
-            teachers = teacher.transformer(**batch).last_hidden_state
+            teachers = teacher(**batch, **HIDDEN).hidden_states[-1]
         loss = F.linear_distillation_loss(
-            student.transformer(**batch).last_hidden_state,
+            student(**batch, **HIDDEN).hidden_states[-1],
             student.lm_head.weight,
             teachers,
             teacher.lm_head.weight,

@@ -26,7 +26,7 @@ def main() -> None:
     labels = F.next_token_labels(tokens.where(is_completion, -100))
 
     def statistics() -> tuple[torch.Tensor, ...]:
-        hidden = model.transformer(tokens).last_hidden_state
+        hidden = model(tokens, output_hidden_states=True, logits_to_keep=1).hidden_states[-1]
         return F.linear_token_stats(
             hidden, model.lm_head.weight, labels, logit_scale=1 / TEMPERATURE
         )

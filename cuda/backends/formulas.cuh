@@ -134,6 +134,14 @@ struct SoftCrossEntropy {
   }
 };
 
+struct KlDivergence {
+  DEVICE RowResult at(const Row& row) const {
+    RowResult result = SoftCrossEntropy{}.at(row);
+    if (result.loss < 0 && result.a > Real(0.99999)) result.loss = 0;
+    return result;
+  }
+};
+
 struct SmoothedCrossEntropy {
   Real label_smoothing, z_loss;
   DEVICE RowResult at(const Row& row) const {

@@ -5,9 +5,10 @@
 #include "arrays/transfers.cuh"
 
 struct Partition {
-  int begin, head, vectors, tail, label_vector;
+  int begin, head, vectors, tail, label_vector, label;
 
-  DEVICE Partition(const char* row, bool in_vectors, int begin, int end, int label) : begin(begin) {
+  DEVICE Partition(const char* row, bool in_vectors, int begin, int end, int label)
+      : begin(begin), label(label) {
     const int to_boundary = -u32(u64(row) + begin * SIZE) % 16 / SIZE;
     head = in_vectors ? min(to_boundary, end - begin) : end - begin;
     vectors = u32(end - begin - head) / WIDTH;
@@ -17,6 +18,7 @@ struct Partition {
   }
   DEVICE int first_of(int vector) const { return begin + head + vector * WIDTH; }
   DEVICE bool has_vector(int v) const { return u32(v) < u32(vectors) && v != label_vector; }
+  DEVICE bool is_before_label(int v) const { return first_of(v) < label; }
   DEVICE int singles() const { return head + tail + (label_vector >= 0 ? WIDTH : 0); }
   DEVICE int single(int i) const {
     if (i < head) return begin + i;

@@ -102,7 +102,7 @@ struct RowView {
         if (j < cached) in_cache<Element>(j) = batch[k];
         Real w = weight(j);
         const Logits<1> x = classes_at<1>(j, {batch[k]}, &w);
-        found.add(x, w, j == label);
+        found.add(x, w, j - label);
       }
     }
 #pragma unroll 1
@@ -118,7 +118,7 @@ struct RowView {
         if (j + WIDTH <= cached) in_cache<Vector<>>(j) = batch[k];
         Real w[WIDTH] = {};
         weight_vector(j, w);
-        found.add(classes_at(j, batch[k], w), w);
+        found.add(classes_at(j, batch[k], w), j < label, w);
       }
     }
     found.merge_group(group);

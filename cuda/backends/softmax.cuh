@@ -65,7 +65,8 @@ struct Statistics {
   // The sum of weight[j] * gap[j]. For KL, log weight[j] is added to the gap. For an entropy, the
   // weights are the terms of `others`.
   Real weighted_gaps = NOTHING;
-  Real ties = 0, negatives = 0;  // soft targets: classes at the maximum, and bad ones
+  Real ties = 0;  // classes at the maximum: of soft targets, or for an entropy before the label
+  Real negatives = 0;  // bad soft targets
 
   DEVICE void raise_maximum(Real x) {
     const Real raised = fmax(maximum, x);
@@ -74,20 +75,21 @@ struct Statistics {
       others += ties, other_weight += label_weight;
       ties = label_weight = 0;
     }
+    if (HAS_ENTROPY && raised > maximum) ties = 0;
     const Real shrink = fast_exp(maximum - raised);
     others *= shrink;
     if (HAS_ENTROPY) weighted_gaps = weighted_gaps * shrink + others * finite(raised - maximum);
     maximum = raised;
   }
 
-  // For a logit that is not above the maximum.
-  DEVICE void add_below(Real x, Real weight, bool is_label) {
-    const bool apart = IS_SOFT ? x == maximum : is_label;
+  // For a logit that is not above the maximum. `offset` is its class less the label.
+  DEVICE void add_below(Real x, Real weight, int offset) {
+    const bool is_label = offset == 0, apart = IS_SOFT ? x == maximum : is_label;
     if (is_label) label_logit = x;
     const Real gap = maximum - x;
     const Real term = apart ? NOTHING : fast_exp(-gap);
     others += term;
-    if (HAS_ENTROPY) weighted_gaps += term * finite(gap);
+    if (HAS_ENTROPY) weighted_gaps += term * finite(gap), ties += offset < 0 && x == maximum;
     if (WEIGHS_CLASSES) {
       label_weight += apart ? weight : NOTHING, other_weight += apart ? NOTHING : weight;
       weighted_gaps += times(weight, SUBTRACTS_ENTROPY && weight > 0 ? gap + log(weight) : gap);
@@ -95,13 +97,13 @@ struct Statistics {
     if (IS_SOFT) ties += apart, negatives += weight < 0;
   }
 
-  DEVICE void add(const Logits<1>& logit, Real weight, bool is_label) {
+  DEVICE void add(const Logits<1>& logit, Real weight, int offset) {
     raise_maximum(logit.values[0]);
-    add_below(logit.values[0], weight, is_label);
+    add_below(logit.values[0], weight, offset);
   }
 
   // Adds a vector without the label, and rescales once for all of it.
-  DEVICE void add(const Logits<>& logits, const Real* weights = nullptr) {
+  DEVICE void add(const Logits<>& logits, bool is_before_label, const Real* weights = nullptr) {
     const Real* x = logits.values;
     Real largest;
 #pragma unroll
@@ -112,7 +114,7 @@ struct Statistics {
     Statistics own = {maximum};
 #pragma unroll
     for (int i = 0; i < WIDTH; i++)
-      (IS_SOFT ? *this : own).add_below(x[i], weights ? weights[i] : 1, false);
+      (IS_SOFT ? *this : own).add_below(x[i], weights ? weights[i] : 1, is_before_label ? -1 : 1);
     if (!IS_SOFT) add_sums(own, Add{});
   }
 
@@ -126,7 +128,8 @@ struct Statistics {
       other_weight = total(other_weight, other.other_weight);
     }
     if (WEIGHS_CLASSES || HAS_ENTROPY) weighted_gaps = total(weighted_gaps, other.weighted_gaps);
-    if (IS_SOFT) ties = total(ties, other.ties), negatives = total(negatives, other.negatives);
+    if (IS_SOFT || HAS_ENTROPY) ties = total(ties, other.ties);
+    if (IS_SOFT) negatives = total(negatives, other.negatives);
   }
 
   DEVICE void merge(Statistics other) {
@@ -189,7 +192,7 @@ DEVICE Evaluation evaluate_row(const Call& call, Statistics found, int label, in
 // The planes after the first, as `STATS` in record.py lists them.
 DEVICE void write_stats(const Call& call, i64 row, int label, const Statistics& found,
                         const Evaluation& result) {
-  const bool is_correct = found.label_logit == found.maximum && !isnan(result.loss);
+  const bool is_correct = found.label_logit == found.maximum && !found.ties && !isnan(result.loss);
   const Real stats[] = {result.entropy, result.log_sum_exp, result.slope.maximum,
                         Real(1 + is_correct)};
 #pragma unroll

@@ -59,11 +59,11 @@ struct Call {
   i64 classes, indices, index_run, table_mean, has_labels, averages, keeps_all;
   i64 sentinel_count;
   u64 sentinels[9];
-  i64 ignores_nan;
+  i64 ignores_nan, left_out[9];
   double parameters[MAX_PARAMETERS], transform[4];
   float parameters32[MAX_PARAMETERS], transform32[4];
 
   i64 is_backward, is_counted, samples, pieces, chunk;
-  i64 counting_chunk, tile_width, is_cleared;
+  i64 counting_chunk, tile_width, scratch, is_cleared;
   i64 counting_pieces, counts_in_vectors, group, cache_bytes, vectorised, slices, sums_on_chip;
 };

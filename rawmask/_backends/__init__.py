@@ -61,13 +61,13 @@ def choose_backend(name: str | None, is_on_host: bool, formula: Formula) -> Back
         if not is_on_host:
             raise BackendError(
                 "backend='cpu' needs host arrays, but these are on the GPU. "
-                "Leave backend out, or move them with cupy.asnumpy."
+                "Leave backend out, or move them to the host, as cupy.asnumpy and Tensor.cpu do."
             )
     elif is_on_host:
         get_device()  # raises if there is none
         raise BackendError(
             f"backend={name!r} needs arrays on the GPU, but these are on the host. "
-            "Move them with cupy.asarray, or pass backend='cpu'."
+            "Move them, as cupy.asarray and Tensor.cuda do, or pass backend='cpu'."
         )
     elif name == "cupy" and formula.function:
         raise BackendError("a loss written in Python has no CUDA C++. Pass backend='numba-cuda'.")
@@ -77,6 +77,9 @@ def choose_backend(name: str | None, is_on_host: bool, formula: Formula) -> Back
 @functools.cache
 def load_backend(name: str) -> Backend:
     if name == "cpu":
+        from rawmask._backends.jit import refuse_switches
+
+        refuse_switches(name, "DISABLE_JIT")
         from rawmask._backends.cpu import CpuBackend
 
         return CpuBackend()

@@ -17,7 +17,7 @@ from rawmask._arrays.errors import BackendError
 from rawmask._backends import load_backend
 from rawmask._cli.evaluation import evaluate_files
 from rawmask._cli.stored import FileError
-from rawmask._cli.wording import flag, in_flags
+from rawmask._cli.wording import flag, in_flags, printable
 from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Parameter
 from rawmask._problem.options import BACKENDS, REDUCTIONS
 
@@ -83,7 +83,7 @@ def _parameter_value(parameter: Parameter, context: Any, option: Any, text: str 
 def _ending_in_one_line() -> Iterator[None]:
     def fail(message: object, status: int = 2) -> None:
         with contextlib.suppress(OSError):
-            click.echo(f"rawmask: {' '.join(str(message).splitlines())}", err=True)
+            click.echo(f"rawmask: {printable(message)}", err=True)
         sys.exit(status)
 
     # As an exception, a request to stop removes unfinished outputs just as Ctrl-C does.
@@ -111,7 +111,14 @@ def _ending_in_one_line() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-@click.group()
+class _Group(click.Group):
+    def main(self, *arguments: Any, **keywords: Any) -> Any:
+        """On Windows, click would expand the shards' patterns before the command sees them."""
+        keywords["windows_expand_args"] = False
+        return super().main(*arguments, **keywords)
+
+
+@click.group(cls=_Group)
 def main() -> None:
     """Masked losses for saved arrays."""
 
@@ -122,8 +129,9 @@ def main() -> None:
 @click.argument("target", required=False)
 @click.option("--mask", metavar="FILE", help="Non-zero keeps.")
 @click.option(
-    "--attention-mask", metavar="FILE", help="Non-zero is no padding; --shift checks both steps."
+    "--attention-mask", metavar="FILE", help="With --shift: 1 is a real token, 0 is padding."
 )
+@click.option("--position-ids", metavar="FILE", help="With --shift: where packed documents end.")
 @click.option("--sample-weight", metavar="FILE", help="A weight for each position.")
 @click.option(
     "--ignore-index",
@@ -189,13 +197,13 @@ def info() -> None:
 
 
 def _availability(name: str) -> str:
-    if name == "cpu":
-        import numba
-
-        return f"available, {numba.config.NUMBA_NUM_THREADS} threads"
     try:
-        gpu = working_device().properties()
+        gpu = None if name == "cpu" else working_device().properties()
         load_backend(name)
     except BackendError as error:
         return f"unavailable: {in_flags(error)}"
-    return f"available, sm_{gpu.architecture} with {gpu.multiprocessors} multiprocessors"
+    if gpu:
+        return f"available, sm_{gpu.architecture} with {gpu.multiprocessors} multiprocessors"
+    import numba
+
+    return f"available, {numba.config.NUMBA_NUM_THREADS} threads"

@@ -8,14 +8,16 @@ import numpy as np
 
 from rawmask._arrays.dtypes import INTEGERS
 from rawmask._arrays.errors import Finding, ShapeError, warn
-from rawmask._cli.stored import Block, StoredArray
+from rawmask._cli.stored import Block, FileError, StoredArray
 from rawmask._cli.wording import in_flags
+from rawmask._losses.sequences import ADDITIVE
 from rawmask._problem import shapes as _shapes
 from rawmask._problem.catalogue import Formula
 from rawmask._problem.layout import Shape, without
 from rawmask._problem.record import PARAMETER_ARRAYS
 
 BLOCK_ELEMENTS = 2**22
+OF_BOTH_STEPS = ("attention_mask", "position_ids")
 MAX_ROW = 2**28  # elements, since a block holds at least one row
 _NO_LABEL = np.iinfo(np.int64).min
 
@@ -89,6 +91,7 @@ class Dataset:
             if shift
             else set()
         )
+        self.shifts_first_axis = shift and self.steps == 0
         self.positions = tuple(n - (shift and i == self.steps) for i, n in enumerate(positions))
 
     def _checked(
@@ -116,6 +119,11 @@ class Dataset:
         elif array.shape != wanted:
             _shapes.check_same(input, array.shape)
         return array
+
+    def is_shared(self, name: str) -> bool:
+        """Is the array the same for each index of the positions' first axis?"""
+        first = int(self.axis == 0 and self._has_classes(name))
+        return self.arrays[name].shape[first : first + 1] == (1,)
 
     def _has_classes(self, name: str) -> bool:
         return name in ("input", "class_mask") or (name == "target" and not self.has_labels)
@@ -151,15 +159,21 @@ class Dataset:
         )
 
     def read_all(self, block: Block, names: Iterable[str]) -> dict[str, np.ndarray]:
-        """Of `names`, those that there are. The attention mask becomes part of the mask."""
+        """Of `names`, those that there are. What looks at both steps becomes part of the mask."""
         arrays = {
-            x: self.read(x, block) for x in names if x in self.arrays and x != "attention_mask"
+            x: self.read(x, block) for x in names if x in self.arrays and x not in OF_BOTH_STEPS
         }
-        if attention := self.arrays.get("attention_mask"):
-            regions = (self.region("attention_mask", block, x) for x in (False, True))
-            this, following = (attention.read(region) != 0 for region in regions)
+        for name in sorted(self.arrays.keys() & OF_BOTH_STEPS):
+            stored = self.arrays[name]
+            this, following = (stored.read(self.region(name, block, x)) for x in (False, True))
+            if name == "position_ids":
+                keeps = following.astype(np.float64) == this.astype(np.float64) + 1
+            elif (this >= 0).all() and (following >= 0).all():
+                keeps = (this != 0) & (following != 0)
+            else:
+                raise FileError(f"{stored.label}: attention_mask is negative or NaN; {ADDITIVE}")
             mask = arrays.get("mask", np.True_)
-            arrays["mask"] = np.where(this & following, mask, mask.dtype.type(0))
+            arrays["mask"] = np.where(keeps, mask, mask.dtype.type(0))
         return arrays
 
     def read(self, name: str, block: Block) -> np.ndarray:

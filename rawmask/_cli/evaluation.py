@@ -14,7 +14,7 @@ import rawmask as rm
 from rawmask._arrays.device import working_device
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, arithmetic_dtype
 from rawmask._arrays.placement import float_dtype
-from rawmask._cli.dataset import Dataset
+from rawmask._cli.dataset import OF_BOTH_STEPS, Dataset
 from rawmask._cli.formats import open_array, split_key
 from rawmask._cli.job import Job, parameters_of
 from rawmask._cli.outputs import Output, check_paths
@@ -32,7 +32,7 @@ _STREAMED = (
     "input",
     "target",
     "mask",
-    "attention_mask",
+    *OF_BOTH_STEPS,
     "sample_weight",
     "class_mask",
     *PARAMETER_ARRAYS,
@@ -49,6 +49,11 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
     }
     formula, is_linear = CATALOGUE[loss], "linear_weight" in flags
     _check_flags(loss, flags, paths)
+    for name in sorted(flags.keys() & OF_BOTH_STEPS) if not shift else ():
+        raise ValueError(
+            f"{flag(name)} goes with --shift, without which each token is scored against itself. "
+            "If the targets are shifted already, use --mask."
+        )
     backend = _usable_backend(flags.pop("backend", None))
     reducing = {name: flags.pop(name) for name in _REDUCING if name in flags}
     settings = check_options(reducing | {"grad": "grad" in paths}, ALL_OPTIONS, {})
@@ -101,7 +106,7 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
 
 def _check_flags(loss: str, flags: dict[str, Any], paths: dict[str, str]) -> None:
     formula, own = CATALOGUE[loss], parameters_of(loss)
-    accepted = {*own, "attention_mask", "per_position"}
+    accepted = {*own, *OF_BOTH_STEPS, "per_position"}
     if "options" in own:
         accepted |= ALL_OPTIONS - {"by_axis"} if "linear_weight" in own else ALL_OPTIONS
     if formula.has_overlaps:
@@ -161,7 +166,7 @@ def _read_whole(arrays: dict[str, StoredArray], shards: Shards) -> dict[str, np.
 def _open_outputs(
     paths: dict[str, str], shards: Shards, formula: Formula, cleanup: contextlib.ExitStack
 ) -> dict[str, Output]:
-    dtypes = {float_dtype(x, x.label) for x in shards.inputs}
+    dtypes = {float_dtype(x, "input") for x in shards.inputs}
     dtype = FLOAT64 if FLOAT64 in dtypes else FLOAT32 if len(dtypes) > 1 else dtypes.pop()
     outputs, real = {}, arithmetic_dtype(dtype)
     if "grad" in paths:

@@ -6,7 +6,7 @@ import re
 import tokenize
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -33,6 +33,7 @@ _SAFETENSORS_DTYPES = {
     **{f"{x[0].upper()}{bits}": f"{x}{bits}" for x in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 _KEYS_LISTED = 20
+_OLD_PYTORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # the first thing that it pickles
 
 
 def split_key(argument: str) -> tuple[str, str | None]:
@@ -70,11 +71,11 @@ def _describe_choice(path: str, key: str | None, keys: list[str]) -> str:
 def _contents(file: IO[bytes], path: str, files: ExitStack) -> Contents:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    if not (start := file.read(9)):
+    if not (start := file.read(32)):
         raise ValueError("the file is empty")
     if npy.MAGIC_PREFIX.startswith(start[:6]):
         return {"": partial(_open_npy, file, size)}
-    if start[8:] == b"{":
+    if start[8:9] == b"{":
         return _safetensors(file, size, path)
     if start.startswith(b"PK"):
         archive = open_archive(file, files)
@@ -89,14 +90,24 @@ def _contents(file: IO[bytes], path: str, files: ExitStack) -> Contents:
             return replace(array, source=Member(opened, files))
 
         members = [x for x in archive.infolist() if x.filename.lower().endswith(".npy")]
-        return {
-            x.filename[:-4]: partial(open_member, x)
+        return _by_key(
+            (x.filename[:-4], partial(open_member, x))
             for x in members
             if not x.filename.startswith("__MACOSX")
-        }
-    if start[0] == 0x80 and path.lower().endswith((".pt", ".pth", ".bin")):
+        )
+    if start[0] == 0x80 and _OLD_PYTORCH in start:
         return _pytorch(path, file)
     raise ValueError("it is not a .npy, .npz, .safetensors or .pt file")
+
+
+def _by_key(openers: Iterable[tuple[str, Callable[[str], StoredArray]]]) -> Contents:
+    def refuse(key: str, label: str) -> StoredArray:
+        raise ValueError(f"several of its arrays have the key {key!r}. Give each its own name")
+
+    contents: Contents = {}
+    for key, opener in openers:
+        contents[key] = partial(refuse, key) if key in contents else opener
+    return contents
 
 
 def _stored(
@@ -194,9 +205,11 @@ def _pytorch(path: str, old_format: IO[bytes] | None) -> Contents:
 
     def open_tensor(tensor: Any, label: str) -> StoredArray:
         try:
-            array = as_array(tensor.detach(), label)
+            array = as_array(tensor.detach(), "it")
         except (BufferError, TypeError) as error:
             raise ValueError(f"its tensor cannot be read: {error}") from None
+        if array.dtype.kind == "c":
+            raise ValueError(f"its dtype is {array.dtype}; expected real numbers or booleans")
         return StoredArray(label, array, 0, array.dtype, array.shape, array.strides, array.shape)
 
-    return {key: partial(open_tensor, tensor) for key, tensor in tensors(content, "")}
+    return _by_key((key, partial(open_tensor, tensor)) for key, tensor in tensors(content, ""))

@@ -93,15 +93,14 @@ class Job:
         watched = {} if input is None else {"input": input}
         try:
             result = function(
-                **keywords(part.placed | self.placed | watched), backend=self.backend, **options
+                **keywords(part.placed | self.placed | watched) | options, backend=self.backend
             )
             is_loss = isinstance(result, rm.Loss)
             if self.backend != "cpu" and (
                 to_host(result.invalid) if is_loss else np.isnan(to_host(result[0].value)).any()
             ):
-                function(
-                    **keywords(part.arrays | self.parameters)
-                )  # the CPU says where bad data is
+                # The CPU says where bad data is.
+                function(**keywords(part.arrays | self.parameters) | options)
         except rm.DataError as error:
             finding = error.args[0]
             if label := self.labels.get(finding.argument):
@@ -148,7 +147,7 @@ class Job:
         self.first_infinity = self.first_infinity or first(np.isinf(values))
 
     def correct(self, part: Part) -> np.ndarray | None:
-        """Where the label has the largest logit. A soft target's label is its largest class."""
+        """Where the prediction is the label. A soft target's label is its largest class."""
         formula, arrays, axis = self.formula, part.arrays, part.dataset.axis
         if not formula.has_labels:
             if not formula.takes_logits or self.is_linear:

@@ -41,9 +41,10 @@ class Output:
             self.file = open(self.draft, "xb")
             if os.path.exists(self.destination):  # before anything private is written
                 shutil.copymode(self.destination, self.draft)
-                with contextlib.suppress(OSError):  # which only some users may
-                    shutil.chown(self.draft, group=os.stat(self.destination).st_gid)
-                    shutil.chown(self.draft, user=os.stat(self.destination).st_uid)
+                # Only some users may do this, and Windows has no owners of this kind.
+                with contextlib.suppress(OSError, AttributeError):
+                    os.chown(self.draft, -1, os.stat(self.destination).st_gid)
+                    os.chown(self.draft, os.stat(self.destination).st_uid, -1)
             header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
             npy.write_array_header_1_0(self.file, header)
             self.offset = self.file.tell()

@@ -9,10 +9,11 @@ import numpy as np
 
 from rawmask._cli.job import Job
 from rawmask._cli.scoring import Score
+from rawmask._cli.wording import printable
 
 
 def warn(message: str) -> None:
-    click.echo(f"rawmask: warning: {message}", err=True)
+    click.echo(f"rawmask: warning: {printable(message)}", err=True)
 
 
 def report(job: Job, score: Score, as_json: bool) -> None:
@@ -28,6 +29,10 @@ def report(job: Job, score: Score, as_json: bool) -> None:
 
     if not kept:
         warn("no position is kept. Check the mask and the ignored values.")
+    elif (unscored := np.flatnonzero(np.equal(score["weight"], 0))).size:
+        where = f" at index {', '.join(map(str, unscored[:20]))}" * bool(np.ndim(score["weight"]))
+        where += ", ..." * (unscored.size > 20)
+        warn(f"nothing is left to score{where}, so the value means nothing there.")
     if np.isnan(score["total"]).any() and (cause := job.first_nan or job.first_infinity):
         warn(f"the result is NaN. The first kept position that causes it is {cause}.")
     if as_json:

@@ -148,6 +148,10 @@ class Scorer:
             axis, classes = self._indices("axis", task.by_axis or 0)
         else:
             axis, classes = None, shards.inputs[0].shape[shards.axis]
+        dice = Dice.of_task(task, classes)
+        shapes.dice_left_out(classes, dice.include_background, dice.ignored)
+        # A block's first class need not be the background. Its sums are the same either way.
+        options: dict[str, Any] = {"reduction": self.reduction, "include_background": True}
         is_pooled = self.reduction == "mean" or not shards.positions[0]  # which the loss refuses
         samples = 1 if is_pooled else sum(positions[0] for positions in shards.positions)
         table, whole = np.zeros((samples, OVERLAPS, classes)), slice(None)
@@ -157,18 +161,16 @@ class Scorer:
             return whole if is_pooled else part.place[0], whole, its_classes
 
         for part in job.parts():
-            loss = job.call(part, reduction=self.reduction)
+            loss = job.call(part, **options)
             if math.prod(x.stop - x.start for x in part.block):
                 table[own(part)] += to_host(loss._overlaps.value)
             self._finish(part, loss)
         tape = rm.Tape()
         overlaps = tape.watch(table)
-        loss = dice_result(Dice.of(task), overlaps, self.reduction, self.empty, FLOAT64)
+        loss = dice_result(dice, overlaps, self.reduction, self.empty, FLOAT64)
         upstream = tape.gradient(loss, overlaps, self.grad_scale)
         for part in job.parts() if self.wants_gradient else ():
-            self._through_tape(
-                part, lambda x: x._overlaps, upstream[own(part)], reduction=self.reduction
-            )
+            self._through_tape(part, lambda x: x._overlaps, upstream[own(part)], **options)
         result = {name: float(getattr(loss, name)) for name in ("value", "total", "weight")}
         return result | self.sums
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 from rawmask._arrays.errors import ShapeError
 from rawmask._arrays.placement import float_dtype
@@ -14,9 +15,29 @@ from rawmask._cli.stored import FileError, StoredArray
 from rawmask._cli.wording import in_flags
 from rawmask._problem.layout import Shape
 
+Name = tuple[int | str, ...]
+
 
 def _natural(path: str) -> list[int | str]:
     return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", path, flags=re.ASCII))]
+
+
+def _own_parts(paths: list[str]) -> list[Name]:
+    """The words and numbers that tell each path from the others: (3,) for "logits-03.npy"."""
+    words = (re.findall(r"[0-9]+|[^\W0-9_]+", path) for path in paths)
+    names: list[Any] = [[int(x) if x[0] in "0123456789" else x for x in own] for own in words]
+    for _ in range(2):  # from the front, and from the back
+        while all(names) and len({x[0] for x in names}) == 1:
+            names = [x[1:] for x in names]
+        names = [x[::-1] for x in names]
+    in_all = {x for x in set.intersection(*map(set, names)) if isinstance(x, str)}
+    return [tuple(x for x in name if x not in in_all) for name in names]
+
+
+def _matched_parts(pattern: str, paths: list[str]) -> list[str]:
+    """What lies between the pattern's first wildcard and its last."""
+    start, *_, end = re.split(r"[*?]|\[.+?\]", os.path.expanduser(pattern))
+    return [x.removeprefix(start).removesuffix(end) for x in paths]
 
 
 def expand(argument: str) -> list[str]:
@@ -39,6 +60,7 @@ class Shards:
         for name, files in self.files.items():
             if len(files) != self.count and (len(files) > 1 or name == "target"):
                 raise self._unpaired(name)
+        self.files = {name: self._paired(name) if x[1:] else x for name, x in self.files.items()}
         self.positions: list[Shape] = []
         self.inputs: list[StoredArray] = []
         self.blocks, self.splits_sequences = 0, False
@@ -48,7 +70,16 @@ class Shards:
             self.axis, blocks, first = dataset.axis, dataset.blocks(), self.inputs[0]
             self.blocks += len(blocks)
             self.splits_sequences |= blocks[-1][1:] != blocks[0][1:]
-            float_dtype(input, input.label)
+            if self.count > 1 and dataset.shifts_first_axis:
+                raise FileError(
+                    f"{arguments['input']}: --shift would run along the axis that the shards "
+                    "split, and lose each shard's last step. If a shard is one sequence, save it "
+                    "with a first axis of size 1"
+                )
+            try:
+                float_dtype(input, "it")
+            except TypeError as error:
+                raise FileError(f"{input.label}: {error}") from None
             if self.count > 1 and not dataset.positions:
                 raise FileError(f"{input.label}: a shard needs an axis of positions")
             if len(input.shape) != len(first.shape) or (
@@ -58,6 +89,23 @@ class Shards:
                     f"{input.label}: its shape is {input.shape}, "
                     f"but that of {first.label} is {first.shape}"
                 )
+
+    def _paired(self, name: str) -> list[str]:
+        """Its files, in the order of the input's files of the same names."""
+        both = [(self.arguments[x], self.files[x]) for x in ("input", name)]
+        for names in ([_own_parts(x) for _, x in both], [_matched_parts(*x) for x in both]):
+            inputs, others = names
+            if inputs == others:
+                return self.files[name]
+            if set(inputs) == set(others) and len(set(inputs)) == self.count:
+                by_name = dict(zip(others, self.files[name], strict=True))
+                return [by_name[x] for x in inputs]
+        inputs, others = (_own_parts(x) for _, x in both)
+        odd = next((i for i, x in enumerate(inputs) if x not in others), 0)
+        raise FileError(
+            f"{self.files['input'][odd]}: no file of {self.arguments[name]} has a name that goes "
+            "with it. Shards are paired by the part of their names that varies"
+        )
 
     def _unpaired(self, name: str) -> FileError:
         return FileError(
@@ -76,12 +124,8 @@ class Shards:
                 except ShapeError as error:
                     labels = ", ".join(x.label for x in arrays.values())
                     raise FileError(f"{labels}: {in_flags(error)}") from None
-                for name, array in dataset.arrays.items():  # only what is broadcast serves all
-                    if (
-                        len(self.files[name]) < self.count
-                        and array.shape[:1] != (1,)
-                        and name != "pos_weight"
-                    ):
+                for name in dataset.arrays:  # only what is broadcast serves all
+                    if len(self.files[name]) < self.count and not dataset.is_shared(name):
                         raise self._unpaired(name)
                 yield dataset
 

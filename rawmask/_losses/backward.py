@@ -1,5 +1,7 @@
 """A loss's backward pass, from what its forward pass left."""
 
+import copy
+
 from rawmask._arrays.device import Array
 from rawmask._arrays.placement import namespace
 from rawmask._autodiff.recording import sum_to_shape
@@ -42,6 +44,13 @@ class Backward:
             arrays = self.run(with_second_gradient(task), operands, **arrays)
         second = operands[task.formula.second_input or ""]
         return [arrays["gradient"], sum_to_shape(arrays["values"], second.shape)]
+
+    def of_total(self, upstream: Array) -> list[Array | None]:
+        """As for a divisor of 1. With one of 0, the value's gradient tells nothing of this."""
+        undivided = copy.copy(self)
+        undivided.settings, undivided.early = self.settings._replace(denominator=1.0), {}
+        undivided.operands = {k: x for k, x in self.operands.items() if k != "denominator"}
+        return undivided(upstream)
 
     def run(self, task: Task, operands: dict[str, Array], **more: Array) -> dict[str, Array]:
         call = make_call(task, dict(operands), self.settings)

@@ -19,8 +19,8 @@ takes_logit_options = documenting("""
 
 
 @remembered
-def _task(name: str, keys: tuple[str, ...], *values: Any) -> Task:
-    return task_for(CATALOGUE[name], dict(zip(keys, values, strict=True)))
+def _task(name: str, keys: str, *values: Any) -> Task:
+    return task_for(CATALOGUE[name], dict(zip(keys.split(), values, strict=True)))
 
 
 def _run(
@@ -29,7 +29,7 @@ def _run(
     operands = {"input": input, "target": target}
     if class_weight is not None or class_mask is not None:
         operands |= present(class_weight=class_weight, class_mask=class_mask)
-    return evaluate(_task(name, tuple(given), *given.values()), operands, options)
+    return evaluate(_task(name, " ".join(given), *given.values()), operands, options)
 
 
 @takes_options

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rawmask._arrays.device import Array
-from rawmask._arrays.dtypes import DType, is_float
+from rawmask._arrays.dtypes import FLOAT64, DType, is_float
 from rawmask._arrays.foreign import Loan
 from rawmask._arrays.placement import beside
 from rawmask._autodiff.tape import new_node
@@ -100,6 +100,7 @@ def _compute(
     if watched:
         backward = Backward(task, settings, backend, call, is_watched(watched[1]))
         loss._node = new_node(watched, problem.real, backward)
+        loss._total_node = new_node(watched, FLOAT64, backward.of_total)
     return loss
 
 

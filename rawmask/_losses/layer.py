@@ -7,7 +7,7 @@ import numpy as np
 
 from rawmask._arrays.device import Array, get_device
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType, is_half
-from rawmask._arrays.placement import float_dtype, namespace
+from rawmask._arrays.placement import address_of, float_dtype, namespace
 from rawmask._backends import Backend
 from rawmask._backends.rounding import round_up
 from rawmask._losses.calls import loadable
@@ -50,6 +50,9 @@ class Layer:
             return (bits * (class_mask != 0)[:, None]).view(self.dtype)  # `where` has no bfloat16
         is_dense = weight.flags.c_contiguous or weight.flags.f_contiguous
         return weight if is_dense else self.xp.ascontiguousarray(weight)
+
+    def is_own_copy(self, weight: Array) -> bool:
+        return weight.flags.c_contiguous and address_of(weight) != address_of(self.stored_weight)
 
     def buffer(self, rows: int, dtype: DType) -> Array:
         return self.xp.empty((rows, round_up(self.classes, self.multiple)), dtype)[

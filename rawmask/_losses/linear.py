@@ -2,7 +2,8 @@
 
 from typing import Any, Unpack
 
-from rawmask._arrays.device import Array
+from rawmask._arrays.device import Array, on_device
+from rawmask._arrays.dtypes import FLOAT64
 from rawmask._autodiff.tape import new_node
 from rawmask._autodiff.variable import is_watched, value_of
 from rawmask._losses.classes import TokenStats, as_token_stats, takes_logit_options
@@ -135,5 +136,13 @@ def _run(
             found = finish(call.run(wanted, upstream)[1], dtypes)
         return [found.get(key) for key in names]
 
+    def of_total(upstream: Array) -> list[Array | None]:
+        if not on_device(divisor) and divisor:  # only the host can tell that nothing was lost
+            return backward(upstream if call.settings.reduction == "sum" else upstream * divisor)
+        found = finish(call.run(wanted, of_total=True)[1], dtypes, upstream)
+        return [found.get(key) for key in names]
+
+    divisor = loss._divisor
     loss._node = new_node(list(factors.values()), loss.dtype, backward)
+    loss._total_node = new_node(list(factors.values()), FLOAT64, of_total)
     return loss

@@ -58,8 +58,13 @@ class LinearCall:
             kept = backend.compact(self.counted, max_kept)
             self.projection = Projection(task, backend, matrices, by_class, kept, multiply)
 
-    def run(self, wanted: Sequence[str], upstream: Array | None = None) -> tuple[Loss, Gradients]:
-        """`upstream` has the value's shape, and goes with the reduction "none"."""
+    def run(
+        self, wanted: Sequence[str], upstream: Array | None = None, of_total: bool = False
+    ) -> tuple[Loss, Gradients]:
+        """`upstream` has the value's shape, and goes with the reduction "none".
+
+        The gradients are the value's, or else those `of_total`.
+        """
         projection, kept, size = self.projection, self.projection.kept, self.counted.size
         xp, planes, values = projection.xp, projection.planes, None
         with beside(kept.rows), np.errstate(all="ignore"):
@@ -67,7 +72,9 @@ class LinearCall:
                 values = xp.empty((*planes, len(kept.rows)), projection.real)
             if upstream is not None:
                 upstream = upstream.reshape(*planes, size)[..., kept.rows]
-            summaries, gradients = projection.run(wanted, upstream, values)
+            summaries, gradients = projection.run(
+                wanted, kept.poison if of_total else kept.scale, upstream, values
+            )
             loss = self._loss(summaries)
             if values is not None:
                 loss.value = xp.empty(planes + self.counted.positions, projection.real)

@@ -65,6 +65,8 @@ def next_token_labels(
             name: x if name == "attention_mask" else x.astype(np.int64, copy=False)
             for name, x in zip(given, arrays, strict=True)
         }
+        if isinstance(mask := wide.get("attention_mask"), np.ndarray):
+            sequences.refuse_additive(mask)
         return sequences.next_token_labels(namespace(arrays[0]), ignore_index, **wide)
 
 

@@ -53,7 +53,7 @@ class Projection:
         self.real = self.layer.real
 
     def run(
-        self, wanted: Sequence[str], upstream: Array | None, values: Array | None
+        self, wanted: Sequence[str], scale: Array, upstream: Array | None, values: Array | None
     ) -> tuple[Array, Gradients]:
         """A SUMMARY for each chunk, and the gradients.
 
@@ -63,14 +63,21 @@ class Projection:
         weight = layer.weight(self.by_class.get("class_mask") if "input" in wanted else None)
         shapes = {"input": (slots, weight.shape[1]), "linear_weight": weight.shape}
         allocate = xp.empty if slots else xp.zeros  # the first chunk overwrites them
-        sums = {name: allocate(shapes.get(name, len(weight)), self.real) for name in wanted}
-        gain, factor = kept.scale, None
+        chunks = self._chunks(weight, "linear_weight" in wanted)
+        # A copy of the weight has served its purpose when a single chunk's gradient is written.
+        is_spare = len(chunks) == 1 and layer.is_own_copy(weight) and weight.dtype == self.real
+        sums = {
+            name: weight
+            if is_spare and name == "linear_weight"
+            else allocate(shapes.get(name, len(weight)), self.real)
+            for name in wanted
+        }
+        gain, factor = scale, None
         if layer.is_float16 and wanted and slots:
             gain = self._float16_boost(upstream)
-            factor = kept.scale / gain
+            factor = scale / gain
         gain = gain if upstream is None else gain * upstream
 
-        chunks = self._chunks(weight, "linear_weight" in wanted)
         most = max((x.stop - x.start for x in chunks), default=0)
         buffer = layer.buffer(most, self.real)
         narrow = layer.buffer(most, layer.dtype) if layer.dtype != self.real and wanted else None

@@ -13,7 +13,7 @@ from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
 from rawmask._arrays.errors import DataError, ShapeError
 from rawmask._arrays.placement import as_arrays, beside, namespace, to_host
 from rawmask._autodiff.operations import stop_gradient, where
-from rawmask._autodiff.tape import Node, new_node
+from rawmask._autodiff.tape import Node
 from rawmask._autodiff.variable import Variable
 from rawmask._losses.overlaps import Dice
 from rawmask._problem.options import number
@@ -58,7 +58,9 @@ class Loss(Variable):
     invalid: Array = _FromSummary()
     grad: Array = None
     _node: Node | None = None
+    _total_node: Node | None = None  # `merge` differentiates the total, not the value
     _divisor: Array = _FromSummary()  # of a mean
+    _by_axis: tuple[int, int] | None = None  # counted from the first axis, and from the last
     _overlaps: Any = None  # Dice's sums, as a Variable
     _dice: Dice | None = None  # if those are pooled, so that `merge` must add them up
     _reduction: str
@@ -82,22 +84,32 @@ class Loss(Variable):
         return f"Loss({self._describe_value()}{count}, reduction={self._reduction!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Format 2 is format 1 with Dice's overlaps."""
+        """Format 2 adds Dice's overlaps, and format 3 `by_axis` and Dice's ignored classes."""
         fields = {name: getattr(self, name) for name in _FIELDS}
         if self._dice:
-            fields |= {"format": 2, "dice": tuple(self._dice), "overlaps": self._overlaps.value}
+            *options, ignored = self._dice
+            fields |= {"format": 2, "dice": tuple(options), "overlaps": self._overlaps.value}
+            fields |= {"format": 3, "dice": tuple(self._dice)} if ignored else {}
+        if self._by_axis:
+            fields |= {"format": 3, "by_axis": self._by_axis}
         return {"format": 1, "reduction": self._reduction, **fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] not in (1, 2):
+        if state["format"] not in (1, 2, 3):
             raise ValueError(f"This Loss has format {state['format']}: upgrade rawmask to open it.")
         vars(self).update({name: state[name] for name in _FIELDS}, _reduction=state["reduction"])
-        if state["format"] == 2:
+        self._by_axis = state.get("by_axis")
+        if "dice" in state:
             self._dice, self._overlaps = Dice(*state["dice"]), Variable(state["overlaps"])
 
     def __copy__(self) -> Self:
         return type(self)(
-            **{**vars(self), "_node": None, "_overlaps": stop_gradient(self._overlaps)}
+            **{
+                **vars(self),
+                "_node": None,
+                "_total_node": None,
+                "_overlaps": stop_gradient(self._overlaps),
+            }
         )
 
 
@@ -116,8 +128,8 @@ def dice_result(
     dice: Dice, overlaps: Variable, reduction: str, empty: float, dtype: DType, **counts: Array
 ) -> Loss:
     """For "mean", `total` is the value times the kept weight, so that their ratio is the value."""
-    losses, kept = dice.losses(overlaps, where)
     xp, is_pooled = namespace(overlaps.value), reduction == "mean"
+    losses, kept = dice.losses(overlaps, xp.arange(overlaps.shape[-1]), where)
     samples = xp.asarray((kept != 0).sum(dtype=FLOAT64))
     total, weight = losses.sum(), kept.sum().value if is_pooled else samples
     return _result(
@@ -126,7 +138,7 @@ def dice_result(
         total=xp.asarray(total.value * weight) if is_pooled else total.value,
         weight=weight,
         _reduction=reduction,
-        _divisor=samples,
+        _total_node=total._node,
         _dice=dice if is_pooled else None,
         _overlaps=overlaps,
         **counts,
@@ -151,7 +163,9 @@ def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss:
         with beside(loss.total), np.errstate(invalid="ignore"):
             for name in ("weight", "count", "invalid"):
                 sums[name] = namespace(loss.total).asarray(sums.get(name, 0) + getattr(loss, name))
-            sums["total"] = sums.get("total", 0) + (loss._overlaps if loss._dice else _total(loss))
+            sums["total"] = sums.get("total", 0) + (
+                loss._overlaps if loss._dice else Variable(loss.total, loss._total_node)
+            )
     if first is None:
         raise ValueError("merge: there are no losses to merge.")
     total, weight, reduction = sums.pop("total"), sums.pop("weight"), first._reduction
@@ -159,14 +173,9 @@ def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss:
         if first._dice:
             return dice_result(first._dice, total, reduction, empty, dtype, **sums)
         value = total if reduction == "sum" else mean_value(total, weight, empty)
-        sums |= {"total": total.value, "weight": weight, "_divisor": weight}
+        sums |= {"total": total.value, "weight": weight, "_total_node": total._node}
+        sums["_by_axis"] = first._by_axis
         return _result(value, dtype, _reduction=reduction, **sums)
-
-
-def _total(loss: Loss) -> Variable:
-    """On the tape if the value is, which is the total over a divisor that is no variable."""
-    divisor = loss._divisor if loss._node and loss._reduction != "sum" else 1
-    return Variable(loss.total, new_node([loss], FLOAT64, lambda upstream: [upstream * divisor]))
 
 
 def _check_mergeable(loss: object, first: Loss | None) -> None:
@@ -185,6 +194,10 @@ def _check_mergeable(loss: object, first: Loss | None) -> None:
         )
     if first.shape != loss.shape:
         raise ShapeError(f"merge: the losses have shapes {first.shape} and {loss.shape}.")
+    if first._by_axis and loss._by_axis and set(first._by_axis).isdisjoint(loss._by_axis):
+        raise ValueError(
+            f"merge: the losses mix by_axis={first._by_axis[0]} and by_axis={loss._by_axis[0]}."
+        )
     kinds = [x._dice and (x._dice, x._overlaps.shape) for x in (first, loss)]
     if kinds[0] != kinds[1]:
         raise ValueError("merge: Dice merges only with Dice of the same options and classes.")

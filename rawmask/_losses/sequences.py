@@ -3,8 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from rawmask._arrays.errors import ShapeError, integer
+from rawmask._arrays.errors import DataError, ShapeError, integer
 from rawmask._problem.shapes import check_per_position
+
+NO_LABEL = -(2**63)
+ADDITIVE = (
+    "expected 1 for a real token and 0 for padding. This looks like an additive mask, in which 0 "
+    "keeps: compare it with 0 first."
+)
+
+
+def refuse_additive(attention_mask: Any) -> None:
+    """Only for the host, since it reads the mask."""
+    if not (attention_mask >= 0).all():
+        raise DataError(f"next_token_labels: attention_mask is negative or NaN; {ADDITIVE}")
 
 
 def length_mask(arange: Callable[[int], Any], lengths: Any, size: int) -> Any:
@@ -32,8 +44,11 @@ def next_token_labels(
     _require_steps("next_token_labels", tokens)
     labels = tokens[..., 1:]
     if attention_mask is not None:
-        is_real = _fitted(xp, "attention_mask", attention_mask, tokens) != 0
+        mask = _fitted(xp, "attention_mask", attention_mask, tokens)
+        is_real = mask != 0
         labels = xp.where(is_real[..., :-1] & is_real[..., 1:], labels, ignore_index)
+        # An additive mask. A GPU cannot raise, so these labels are bad data to any loss.
+        labels = xp.where((mask >= 0)[..., :-1] & (mask >= 0)[..., 1:], labels, NO_LABEL)
     if position_ids is not None:
         steps = _fitted(xp, "position_ids", position_ids, tokens)
         labels = xp.where(steps[..., 1:] == steps[..., :-1] + 1, labels, ignore_index)

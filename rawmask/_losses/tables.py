@@ -71,12 +71,14 @@ def _by_axis(task: Task, settings: Settings, backend: Backend, call: Call, watch
     backend.forward(call, settings.grad, bool(watched))
     arrays.update(call.arrays)
 
-    fields["_divisor"] = fields.pop("divisor")
+    del fields["divisor"]
+    fields["_by_axis"] = call.problem.by_axis, (call.problem.by_axis or 0) - len(shape)
     loss = Loss(**fields, _summary=arrays["summary"], _reduction=settings.reduction)
     if watched:
         backward = Backward(task, settings, backend, call, is_watched(watched[1]))
         spread = np.errstate(all="ignore")(lambda upstream: upstream.reshape(shape) * scale)
         loss._node = new_node(watched, call.problem.real, lambda x: backward(spread(x)))
+        loss._total_node = new_node(watched, FLOAT64, lambda x: backward(x.reshape(shape)))
     return loss
 
 
@@ -99,9 +101,9 @@ def _dice(task: Task, settings: Settings, backend: Backend, call: Call, watched:
     return Loss(
         **{name: fields[name] for name in ("value", "total", "weight")},
         _node=new_node([overlaps], real, np.errstate(all="ignore")(lambda x: [x * slopes])),
+        _total_node=new_node([overlaps], FLOAT64, lambda x: [x * fields["divisor"] * slopes]),
         _summary=arrays["summary"],
         _reduction=settings.reduction,
-        _divisor=fields["divisor"],
-        _dice=Dice.of(task) if settings.reduction == "mean" else None,
+        _dice=Dice.of_task(task, call.problem.table[1]) if settings.reduction == "mean" else None,
         _overlaps=overlaps,
     )

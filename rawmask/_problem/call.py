@@ -16,7 +16,7 @@ from rawmask._arrays.dtypes import INTEGERS, DType, arithmetic_dtype
 from rawmask._arrays.errors import ShapeError
 from rawmask._arrays.placement import address_of
 from rawmask._problem import shapes
-from rawmask._problem.catalogue import Formula, Task, variant
+from rawmask._problem.catalogue import CAPPED, Formula, Task, variant
 from rawmask._problem.layout import (
     Layout,
     Shape,
@@ -32,6 +32,7 @@ from rawmask._problem.options import MEANS, Settings
 from rawmask._problem.record import (
     CALL,
     INDEX_FIELDS,
+    MAX_LEFT_OUT,
     OVERLAPS,
     PARAMETER_ARRAYS,
     WORD_OF,
@@ -229,9 +230,24 @@ def _check_label_dtype(shape: Shape, dtype: DType, input: Shape) -> None:
     # NumPy makes an empty list float.
     if dtype not in INTEGERS and not (0 in shape and shape != input):
         raise TypeError(
-            f"target has dtype {dtype}; expected integer labels. Cast them with "
-            "target.astype(np.int64), or use soft_cross_entropy for probabilities."
+            f"target has dtype {dtype}; expected integer labels. Convert them to "
+            "int64, or use soft_cross_entropy for probabilities."
         )
+
+
+def _check_range(task: Task, real: DType) -> None:
+    """The kernels round the options to `real`. A logit's factors also need room for the logit."""
+    formula, limit = task.formula, 2.0 ** (np.finfo(real).maxexp - 28)
+    numbers = () if formula.has_overlaps else zip(formula.parameters, task.parameters, strict=False)
+    wrong = [x.name for x, value in numbers if value > float(np.finfo(real).max) and not x.is_bound]
+    for i, factor in enumerate(task.transform):
+        is_capped = (formula.transform, formula.teacher_transform)[i // 2] == CAPPED
+        if (is_capped or i % 2 == 0) and not 1 / limit <= factor <= limit:
+            names = ["teacher_" * (i // 2) + x for x in ("softcap", "logit_scale")[not is_capped :]]
+            wrong.append(" or ".join(names + ["temperature"] * (formula.kind == "pairs")))
+    if wrong:
+        advice = " Pass float64 input." * (real.itemsize < 8)
+        raise ValueError(f"{wrong[0]} is beyond the range of {real} arithmetic.{advice}")
 
 
 @functools.lru_cache(maxsize=512)
@@ -276,6 +292,11 @@ def _problem(
     call["indices"], call["index_run"] = indices, index_run
     call["classes"], call["has_labels"] = classes, formula.has_labels
     call["averages"], call["keeps_all"] = reduction in MEANS, keeps_all and reduction == "mean"
+    _check_range(task, arithmetic_dtype(dtype))
+    if formula.has_overlaps:
+        ignored = task.sentinels if formula.has_labels else ()
+        left_out = shapes.dice_left_out(indices, task.parameters[0], ignored)
+        call["left_out"] = [*left_out, *[-1] * (MAX_LEFT_OUT - len(left_out))]
     with np.errstate(over="ignore"):
         for name, values in (("parameters", task.parameters), ("transform", task.transform)):
             call[name][: len(values)] = call[f"{name}32"][: len(values)] = values

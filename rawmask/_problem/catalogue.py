@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from rawmask._arrays.errors import integer
-from rawmask._problem.options import flag, ignored_indices, ignored_values, in_range
+from rawmask._problem.options import flag, ignored_indices, ignored_values, in_range, number
 
 # What is done to each logit as it is loaded: nothing, `inner * x`, or `outer * tanh(inner * x)`.
 UNCHANGED, SCALED, CAPPED = range(3)
@@ -26,16 +26,16 @@ class Parameter(NamedTuple):
     allows_zero: bool = True
     allows_none: bool = False  # which the formula gets as -1
     allows_array: bool = False  # with a value for each position; only the first parameter may
+    is_bound: bool = False  # so that it may round to infinity
 
     def checked(self, value: Any) -> float:
         if value is None and self.allows_none:
             return -1.0
         if isinstance(self.default, bool):
             return float(flag(self.name, value))
-        value = in_range(self.name, value, self.high)
-        if value == 0 and not self.allows_zero:
-            raise ValueError(f"{self.name} is 0; expected a positive number.")
-        return value
+        if not self.allows_zero and not 0 < number(self.name, value) < math.inf:
+            raise ValueError(f"{self.name} is {value:g}; expected a finite, positive number.")
+        return in_range(self.name, value, self.high)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,14 +139,14 @@ _ENTRIES = (
         takes_logits=True,
     ),
     _SOFT,
-    replace(_SOFT, loss="kl_divergence", subtracts_entropy=True),
+    replace(_SOFT, loss="kl_divergence", name="kl_divergence", subtracts_entropy=True),
     Formula("mse_loss", "pointwise", "squared_error", second_input="target"),
     Formula("l1_loss", "pointwise", "absolute_error", second_input="target"),
     Formula(
         "huber_loss",
         "pointwise",
         "huber",
-        (Parameter("delta", 1.0, allows_zero=False),),
+        (Parameter("delta", 1.0, allows_zero=False, is_bound=True),),
         second_input="target",
     ),
     Formula(

@@ -103,7 +103,7 @@ def lay_out(
     elif len(merged) > _record.MAX_AXES:
         raise ShapeError(
             f"an array of shape {shape} has more than {_record.MAX_AXES} axes that cannot be "
-            "merged. Pass np.broadcast_to(array, shape).copy()."
+            "merged. Pass a contiguous copy of it at full size."
         )
     return Layout(dtype, sizes[1:], merged, step)
 

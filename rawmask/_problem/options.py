@@ -158,14 +158,19 @@ def _sentinels(name: str, value: Any) -> tuple[Any, ...]:
     if len(values) > MAX_SENTINELS:
         raise ValueError(
             f"{name} has {len(values)} values; expected at most {MAX_SENTINELS}. "
-            "For more, build a mask, for example with ~np.isin(target, values)."
+            "For more, build a mask, for example with isin."
         )
     return values
 
 
 def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
     """Checks need not run again for the same arguments. Those may also be lists, or arrays."""
-    cached = functools.lru_cache(maxsize=256, typed=True)(function)
+
+    @functools.lru_cache(maxsize=256, typed=True)
+    def cached(*arguments: Any, **keywords: Any) -> Result:
+        if any(isinstance(x, tuple) for x in (*arguments, *keywords.values())):
+            raise TypeError  # the key would not tell (1,) from (1.0,)
+        return function(*arguments, **keywords)
 
     def call(*arguments: Any, **keywords: Any) -> Result:
         try:

@@ -13,7 +13,7 @@ import numpy as np
 from rawmask._arrays.device import Array
 from rawmask._problem.catalogue import PARAMETERS
 
-MAX_AXES, MAX_PARAMETERS = 8, 6
+MAX_AXES, MAX_PARAMETERS, MAX_LEFT_OUT = 8, 6, 9
 
 # How an operand's bits are to be read. Booleans are UNSIGNED.
 UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(6)
@@ -95,6 +95,7 @@ CALL = _record(
     ("sentinel_count", "i8"),
     ("sentinels", "u8", (9,)),  # as the target's bits; a sentinel of 0.0 brings -0.0 along
     ("ignores_nan", "i8"),
+    ("left_out", "i8", (MAX_LEFT_OUT,)),  # the classes that Dice does not score, and then -1
     ("parameters", "f8", (MAX_PARAMETERS,)),  # the formula's
     ("transform", "f8", (4,)),  # of the logits: `inner` and `outer`, then the teacher's
     ("parameters32", "f4", (MAX_PARAMETERS,)),  # so that no GPU loop has to convert them
@@ -108,6 +109,7 @@ CALL = _record(
     ("counting_chunk", "i8"),  # positions that are counted together
     # On the CPU only.
     ("tile_width", "i8"),  # positions in a tile of the columns loop
+    ("scratch", "i8"),  # the address of this thread's scratch memory
     ("is_cleared", "i8"),  # the gradient holds zeros already
     # On a GPU only.
     ("counting_pieces", "i8"),  # that a sequence is split into

@@ -1,6 +1,7 @@
 """Shape checks. Nothing is broadcast silently, and each refusal suggests the likely fix."""
 
 import itertools
+from collections.abc import Sequence
 
 from rawmask._arrays.errors import ShapeError
 from rawmask._problem.layout import Shape, without
@@ -24,6 +25,23 @@ def dice_classes(classes: int) -> int:
     if classes > MAX_DICE_CLASSES:
         raise ShapeError(f"input has {classes} classes; expected at most {MAX_DICE_CLASSES}.")
     return classes
+
+
+def ignored_classes(ignore_index: Sequence[float], classes: int) -> tuple[int, ...]:
+    return tuple(sorted({int(x) for x in ignore_index if 0 <= x < classes}))
+
+
+def dice_left_out(classes: int, include_background: float, ignore_index: Sequence[float]) -> Shape:
+    """The classes that are no part of the mean."""
+    left_out = ignored_classes([*ignore_index, *[0] * (not include_background)], classes)
+    if classes and len(left_out) == classes:
+        options = ["include_background=False"] * (not include_background)
+        options += ["ignore_index"] * bool(ignored_classes(ignore_index, classes))
+        raise ShapeError(
+            f"input has {classes} class(es) on its class axis, and with {' and '.join(options)} "
+            "none is left to score."
+        )
+    return left_out
 
 
 def position_axis(name: str, axis: int, positions: Shape, reduction: str) -> int:
@@ -65,8 +83,10 @@ def check_same(input: Shape, target: Shape, name: str = "target") -> None:
             "Broadcasting them would compare every prediction with every target. "
             f"Pass {long}[{leading}, 0] or {short}[{leading}, None]."
         )
+    elif len(target) <= len(input) and _fits(target, input[len(input) - len(target) :]):
+        advice = "They must be equal; to repeat a target on purpose, use broadcast_to."
     else:
-        advice = "They must be equal; to repeat a target on purpose, use np.broadcast_to."
+        advice = "They must be equal."
     raise ShapeError(f"input has shape {input} but {name} has shape {target}. {advice}")
 
 

@@ -120,7 +120,7 @@ class ClassShards:
         counts, lowest = by_rank(allowed), torch.finfo(gathered.dtype).min / 2
         log_sum_exp, maximum = (x.where(counts > 0, lowest) for x in (log_sum_exp, maximum))
         log_share, owner = log_sum_exp.log_softmax(0), (labels // size).clamp(0, ranks - 1)[None]
-        is_correct = (outcome == CORRECT) & (maximum == maximum.amax(0))
+        is_correct = (outcome == CORRECT) & (owner == maximum.argmax(0))  # the first maximum wins
         fourth = maximum.amax(0)
         if weights is not None:
             shares = counts * smoothed[0] - by_rank(weights.where(allowed, 0)) * log_share

@@ -12,7 +12,7 @@ from rawmask._losses.layer import FACTORS, TEACHERS
 from rawmask._losses.overlaps import Dice
 from rawmask._losses.result import mean_value
 from rawmask._problem.catalogue import Formula
-from rawmask._problem.options import MEANS, unknown_option
+from rawmask._problem.options import MEANS, ignored_indices, unknown_option
 from rawmask._problem.record import CORRECT, TOTAL, WEIGHT
 from rawmask.torch import _operators as operators
 from rawmask.torch._conventions import is_autocast
@@ -60,7 +60,7 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
     tensors, settings = {}, {}
     for key, value in arguments.items():
         if key not in _TENSORS:
-            settings[key] = value if type(value) in _PLAIN else _plain(value)
+            settings[key] = value if type(value) in _PLAIN else _plain(name, key, value)
         elif type(value) is Tensor and not value.requires_grad and value.dim():
             tensors[key] = value
         elif value is not None:
@@ -88,9 +88,21 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
     return value if group is None else value * torch.distributed.get_world_size(group)
 
 
-def _plain(value: Any) -> Any:
+def _plain(name: str, key: str, value: Any) -> Any:
     """As in PyTorch, a tensor may stand for a number."""
-    return value.item() if isinstance(value, Tensor) else value
+    return _detached(name, key, value).item() if isinstance(value, Tensor) else value
+
+
+def _detached(name: str, key: str, value: Tensor) -> Tensor:
+    if value.requires_grad and torch.is_grad_enabled() and key not in ("mask", "class_mask"):
+        advice = " To learn it, apply it to the input yourself." * (
+            "scale" in key or key == "temperature"
+        )
+        raise TypeError(
+            f"{name}: {key} requires a gradient, but rawmask has none for it. "
+            f"Pass {key}.detach().{advice}"
+        )
+    return value.detach()
 
 
 def as_token_stats(planes: Tensor) -> TokenStats:
@@ -107,8 +119,9 @@ def _with_classes_last(input: Tensor, arguments: dict[str, Any]) -> Tensor:
     if arguments["target"].shape != input.shape and arguments["target"].dim() == input.dim():
         return input  # an error, whose message should show the caller's shapes
     for key in ("target", "class_mask"):
-        if (x := arguments.get(key)) is not None and (x := torch.as_tensor(x)).dim() == input.dim():
-            arguments[key] = x.to(input.device).movedim(axis, -1)
+        if (x := arguments.get(key)) is not None:
+            x = x if isinstance(x, Tensor) else constant("", key, x, input)
+            arguments[key] = x.to(input.device).movedim(axis, -1) if x.dim() == input.dim() else x
     arguments["axis"] = -1
     return input.movedim(axis, -1)
 
@@ -145,14 +158,10 @@ def constant(
             return input.new_zeros([], dtype=torch.float64) + value  # which compiles for any value
         # Through NumPy, because PyTorch would round a list of floats to float32.
         value = np.array(value) if isinstance(value, (list, tuple)) else value
-        return torch.as_tensor(value, device=input.device)
+        # A copy, because autograd would not notice if the caller reused the array.
+        return torch.as_tensor(value, device=input.device).clone()
     if value.requires_grad and not is_differentiable:
-        if torch.is_grad_enabled() and key not in ("mask", "class_mask"):
-            raise TypeError(
-                f"{name}: {key} requires a gradient, but rawmask has none for it. "
-                f"Pass {key}.detach()."
-            )
-        value = value.detach()
+        value = _detached(name, key, value)
     if value.dim() == 0 and value.is_cpu and not input.is_cpu:  # as in PyTorch, that is a number
         return input.new_zeros([], dtype=value.dtype) + value
     return value
@@ -186,11 +195,14 @@ def _by_axis(formula: Formula, table: Tensor, tensors: Any, settings: Any, group
 
 def _dice(formula: Formula, table: Tensor, tensors: Any, settings: Any, group: Any) -> Tensor:
     """With a group, this rank's share of the whole batch's loss."""
-    dice = Dice(formula.has_labels, *(settings[x.name] for x in formula.parameters))
+    parameters = [settings[x.name] for x in formula.parameters]
+    ignored = ignored_indices(settings.get("ignore_index"))
+    dice = Dice.of(formula.has_labels, parameters, ignored, table.shape[-1])
     empty, is_pooled = settings.get("empty", 0.0), settings["reduction"] == "mean"
     if group is not None and is_pooled:
         table = _over_ranks(table, group) + (table - table.detach()).nan_to_num(0.0)
-    losses, kept = dice.losses(table, torch.where)
+    classes = torch.arange(table.shape[-1], device=table.device)
+    losses, kept = dice.losses(table, classes, torch.where)
     samples = _over_ranks((kept != 0).sum(), None if is_pooled else group)
     value = mean_value(losses.sum(), samples, empty, torch.where)
     if group is not None and is_pooled:  # each rank has all of the value, but its own gradient

@@ -46,6 +46,12 @@ def next_token_labels(
         tokens=tokens,
         **present(attention_mask=attention_mask, position_ids=position_ids),
     )
+    if (
+        attention_mask is not None
+        and attention_mask.is_cpu
+        and operators.runs_at_once(attention_mask)
+    ):
+        sequences.refuse_additive(attention_mask)
     steps = None if position_ids is None else position_ids.long()
     return sequences.next_token_labels(torch, ignore_index, tokens.long(), attention_mask, steps)
 

@@ -139,6 +139,8 @@ class MaskedMean(_Criterion, of=_pointwise.masked_mean):
 class LinearCrossEntropyLoss(_Criterion, of=_linear.linear_cross_entropy):
     """`torch.nn.LinearCrossEntropyLoss`, which owns its layer. Older PyTorch has none to extend."""
 
+    _non_persistent_buffers_set: set[str]
+
     def __init__(
         self,
         in_features: int,
@@ -154,8 +156,32 @@ class LinearCrossEntropyLoss(_Criterion, of=_linear.linear_cross_entropy):
             raise ValueError(
                 "LinearCrossEntropyLoss: the weight has two axes. Leave out_features out."
             )
-        super().__init__(**keywords)
+        defaults = {
+            "reduction": "mean",
+            "ignore_index": None,
+            "label_smoothing": 0.0,
+            "options": None,
+        }
+        weight = keywords.pop("weight", None)
+        super().__init__(**defaults | keywords)
+        # The state_dict is that of PyTorch's module.
+        self._non_persistent_buffers_set.update(self._buffers)
+        self.register_buffer("weight", weight)
+        self.num_classes, self.out_features = num_classes, out_features
         self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Earlier releases saved every buffer."""
+        unsaved = self._non_persistent_buffers_set
+        self._non_persistent_buffers_set = {x for x in unsaved if prefix + x not in state}
+        try:
+            super()._load_from_state_dict(state, prefix, *others)
+        finally:
+            self._non_persistent_buffers_set = unsaved
+
+    def extra_repr(self) -> str:
+        names = "num_classes", "out_features", "reduction", "ignore_index", "label_smoothing"
+        return ", ".join(f"{name}={getattr(self, name, None)}" for name in names)
 
     def forward(self, input: Tensor, target: Tensor, **keywords: Any) -> Tensor:  # type: ignore[override]
         layer = self.linear

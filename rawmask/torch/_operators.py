@@ -46,7 +46,7 @@ def apply(name: str, input: Tensor, tensors: Tensors, arguments: Arguments) -> T
     key = FORMULAS[name].second_input or ""
     second = tensors[key] if key in tensors and tensors[key].requires_grad else None
     for_backward = (input.requires_grad or second is not None) and torch.is_grad_enabled()
-    if not _runs_at_once(input, *tensors.values()):
+    if not runs_at_once(input, *tensors.values()):
         constants = {k: x for k, x in tensors.items() if second is None or k != key}
         return loss(name, input, second, *encode(constants, arguments), for_backward)[0]
     passes = _checked(name, "denominator" in tensors, **arguments)
@@ -69,7 +69,7 @@ def count(tensors: Tensors, arguments: Arguments) -> Tensor:
     return denominator(*encode(tensors, arguments), tensors["target"])
 
 
-def _runs_at_once(*tensors: Tensor) -> bool:
+def runs_at_once(*tensors: Tensor) -> bool:
     """An operator costs more than a small loss, and only tracers and subclasses need one."""
     return not (
         torch.compiler.is_compiling()
@@ -98,7 +98,7 @@ class _EagerLoss(torch.autograd.Function):
         passes, names, saved, wants_second = ctx.rest
         tensors = dict(zip(names, ctx.saved_tensors, strict=True))
         # With create_graph, the operator's result refuses to be differentiated.
-        if _runs_at_once(upstream) and not torch.is_grad_enabled():
+        if runs_at_once(upstream) and not torch.is_grad_enabled():
             gradients = passes.backward(tensors, saved, upstream, wants_second)
         else:
             second = tensors.pop(passes.task.formula.second_input) if wants_second else None
@@ -312,25 +312,30 @@ def _(
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     *matrices, constants, ctx.settings, wanted, _, ctx.max_kept, ctx.name = inputs
     ctx.dtypes = [None if x is None else x.dtype for x in matrices]
-    ctx.has_gradients = any(wanted)
-    ctx.save_for_backward(*(output[1:] if ctx.has_gradients else (*matrices, *constants)))
+    # Eagerly, the first backward pass uses the gradients up, and a later one computes them again.
+    ctx.is_reduced, ctx.is_traced = any(wanted), not runs_at_once(*output)
+    ctx.unclaimed = [output[1:]] if ctx.is_reduced and not ctx.is_traced else []
+    ctx.save_for_backward(
+        *(output[1:] if ctx.is_reduced and ctx.is_traced else (*matrices, *constants))
+    )
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_linear(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Any, ...]:
-    saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
+    wanted = list(ctx.needs_input_grad[:3])
     if torch.is_grad_enabled():
         raise RuntimeError(f"{ctx.name} has no second derivative: leave create_graph off.")
-    if ctx.has_gradients:
-        factors = spread(torch, upstream, *saved[3:])
-        gradients = [
-            x * factor if x.numel() else x for x, factor in zip(saved[:3], factors, strict=True)
-        ]
+    if ctx.unclaimed or (ctx.is_reduced and ctx.is_traced):
+        found = ctx.unclaimed.pop() if ctx.unclaimed else ctx.saved_tensors
     else:
-        gradients = linear_loss(
-            *saved[:3], list(saved[3:]), ctx.settings, wanted, upstream, ctx.max_kept, ctx.name
-        )[1:4]
+        saved, given = ctx.saved_tensors, None if ctx.is_reduced else upstream
+        arguments = list(saved[3:]), ctx.settings, wanted, given, ctx.max_kept, ctx.name
+        found = linear_loss(*saved[:3], *arguments)[1:]
+    gradients = list(found[:3])
+    for i, factor in enumerate(spread(torch, upstream, *found[3:]) if ctx.is_reduced else ()):
+        if gradients[i].numel():
+            gradients[i] = gradients[i] * factor if ctx.is_traced else gradients[i].mul_(factor)
     cast = (
         x.to(dtype) if is_wanted else None
         for x, dtype, is_wanted in zip(gradients, ctx.dtypes, wanted, strict=True)

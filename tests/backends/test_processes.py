@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import rawmask as rm
+from rawmask._backends.jit import source_digest
 
 ROOT = Path(__file__).parents[2]
 
@@ -135,3 +136,60 @@ def test_10000_steps_without_the_cycle_collector(rng):
         tracemalloc.stop()
         gc.enable()
     assert growth < 8000  # a byte a step
+
+
+def test_no_kernel_needs_a_large_stack():
+    code = """
+import threading, numpy as np, rawmask as rm
+rng, y = np.random.default_rng(0), np.zeros(300, int)
+def work():
+    x, soft = rng.random((2, 300, 2000))
+    yield rm.dice_loss(x, y, grad=True)
+    yield rm.sigmoid_dice_loss(x, soft, grad=True)
+    yield rm.distillation_loss(x, soft, grad=True)
+    yield rm.mse_loss(x, soft, grad=True)
+    for classes in (10, 2000):
+        yield rm.cross_entropy(x[:, :classes], y, grad=True)
+        yield rm.kl_divergence(x[:, :classes], soft[:, :classes], grad=True)
+list(work())  # the compiler itself needs more
+threading.stack_size(192 * 1024)
+threading.Thread(target=lambda: print(sum(np.isfinite(x.grad).all() for x in work()))).start()
+"""
+    assert python(code) == "8\n"
+
+
+SWITCHES = {
+    "debugging": "DEBUGINFO=1 ENABLE_PROFILING=1 EXTEND_VARIABLE_LIFETIMES=1 BOUNDSCHECK=1 "
+    "CUDA_DEBUGINFO=1 DEVELOPER_MODE=1 NRT_STATS=1 DEBUG_NRT=1 JIT_COVERAGE=1 DEBUG_JIT=1",
+    "plain code": "OPT=0 LOOP_VECTORIZE=0 ENABLE_AVX=0 CPU_NAME=generic LLVM_REFPRUNE_PASS=0",
+    "dumps": "DUMP_IR=1 DUMP_LLVM=1 DUMP_OPTIMIZED=1 DUMP_ASSEMBLY=1 DUMP_ANNOTATION=1 "
+    "DEBUG_CACHE=1 LLVM_PASS_TIMINGS=1 OPT=max SLP_VECTORIZE=1 DISABLE_CUDA=1 ENABLE_CUDASIM=1",
+}
+
+
+@pytest.mark.parametrize("switches", SWITCHES)
+def test_numbas_switches_work_and_leave_the_usual_cache_alone(switches, tmp_path):
+    code = """
+import numpy as np, rawmask as rm
+from rawmask._backends.jit import source_digest
+loss = rm.cross_entropy(np.zeros((3, 5), "f2"), [1, 2, -100], grad=True)
+print(source_digest(), f"{float(loss):.4f} {loss.grad[0, 0]:.2f}")
+"""
+    environment = dict(f"NUMBA_{x}".split("=") for x in SWITCHES[switches].split())
+    digest, *results = python(code, NUMBA_CACHE_DIR=str(tmp_path), **environment).split()[-3:]
+    assert results == ["1.6094", "0.10"] and digest != source_digest()
+
+
+@pytest.mark.parametrize(
+    ("backend", "switch"), [("cpu", "NUMBA_DISABLE_JIT"), ("numba-cuda", "NUMBA_ENABLE_CUDASIM")]
+)
+def test_a_switch_that_cannot_work_is_refused_by_name(backend, switch):
+    pytest.importorskip("numba" if backend == "cpu" else "numba_cuda")
+    code = f"""
+from rawmask._backends import BackendError, load_backend
+try:
+    load_backend({backend!r})
+except BackendError as error:
+    print(error)
+"""
+    assert switch in python(code, **{switch: "1"})

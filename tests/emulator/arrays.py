@@ -224,7 +224,7 @@ def _call(function, *arguments, **options):
             dtype = operands[0].dtype
     if function.__name__ in ("stack", "concatenate") and len(operands) > 8:
         Driver.active.queue.refuse_capture("the upload of a table of more than 8 arrays")
-    return _computed(result.shape, dtype, compute, operands)
+    return _computed(result.shape, dtype, compute, operands if result.size else ())
 
 
 def _check_arrays_only(name, arguments):

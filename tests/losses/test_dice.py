@@ -234,3 +234,40 @@ def test_a_few_bytes_a_position(rng, name):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 6 * y.size
+
+
+@pytest.mark.parametrize("ignore_index", [0, (3, 0, 255)])
+def test_an_ignored_class_is_left_out_of_the_mean(backend, ignore_index):
+    x, y, p = 8 * np.eye(4, dtype="f4"), np.arange(4), 1 / (np.exp(8) + 3)
+    missed = 3 * p + (2 if ignore_index == 0 else 1) * p
+    whole = backend.call("dice_loss", x, y, ignore_index=ignore_index)
+    parts = [
+        backend.call("dice_loss", x[i], y[i], ignore_index=ignore_index) for i in ([0, 1], [2, 3])
+    ]
+    for loss in (whole, rm.merge(pickle.loads(pickle.dumps(parts)))):
+        assert float(loss) == pytest.approx(missed / (2 * (1 - 3 * p) + missed + 1e-5), 1e-5)
+
+
+def test_no_class_left_to_score_is_refused():
+    with pytest.raises(rm.ShapeError, match="include_background=False none is left"):
+        rm.sigmoid_dice_loss(np.zeros((2, 1)), np.ones((2, 1)), include_background=False)
+    with pytest.raises(rm.ShapeError, match="ignore_index none is left"):
+        rm.dice_loss(np.zeros((2, 2)), [0, 1], ignore_index=1, include_background=False)
+
+
+def test_a_sample_that_keeps_only_background_is_no_perfect_score(backend, rng):
+    x, y, _ = sample(rng, "sigmoid_dice_loss", (2, 3, 9))
+    y[0, 1:], options = -1, {"axis": 1, "ignore_value": -1, "include_background": False}
+    both = backend.run("sigmoid_dice_loss", x, y, reduction="sequence_mean", **options)
+    assert both.value == pytest.approx(
+        backend.run("sigmoid_dice_loss", x[1:], y[1:], **options).value
+    )
+    first = backend.call("sigmoid_dice_loss", x[:1], y[:1], empty=7.0, **options)
+    assert float(first) == float(rm.merge([first], empty=7.0)) == 7
+
+
+def test_a_nan_in_the_background_shows_in_the_value(backend, rng):
+    x, y, _ = sample(rng, "sigmoid_dice_loss", (2, 3, 9))
+    x[0, 0, 0] = np.nan
+    loss = backend.call("sigmoid_dice_loss", x, y, axis=1, include_background=False)
+    assert np.isnan(float(loss)) and np.isnan(float(rm.merge([loss])))

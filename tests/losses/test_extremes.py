@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import rawmask as rm
 from tests.reference import SOFT, check
 from tests.table import CLASS_LOSSES, DISTILLATION, LOSSES, SMOOTHED, each
 
@@ -124,3 +125,40 @@ def test_distillation_of_huge_logits(backend, rng, beta):
     x, y = rng.normal(size=(2, 8, 1500)).astype(np.float32)
     for student, teacher in ((x + 1e4, y - 1e4), (x * 1e30, y * 1e30), (x * 0 + 1e30, y)):
         check(backend, "distillation_loss", student, teacher, beta=beta)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("cross_entropy", "softcap", 1e39),
+        ("cross_entropy", "softcap", 1e37),
+        ("cross_entropy", "softcap", 1e-40),
+        ("cross_entropy", "logit_scale", 1e39),
+        ("cross_entropy", "z_loss", 1e39),
+        ("distillation_loss", "temperature", 1e-40),
+        ("distillation_loss", "teacher_softcap", 1e39),
+        ("smooth_l1_loss", "beta", 1e39),
+    ],
+)
+def test_an_option_beyond_float32_is_refused(name, option, value):
+    x = np.ones((2, 3), np.float32)
+    with pytest.raises(ValueError, match=f"{option}.* beyond the range of float32.*float64 input"):
+        getattr(rm, name)(x, [0, 1] if name == "cross_entropy" else x, **{option: value})
+
+
+def test_large_options_within_range(backend, rng):
+    x, y = rng.normal(size=(2, 5, 300)).astype(np.float32)
+    check(backend, "cross_entropy", x, np.arange(5), softcap=1e30)
+    check(backend, "huber_loss", x, y, delta=1e300)
+
+
+@pytest.mark.parametrize("classes", [7, 3001])
+def test_a_divergence_from_itself_is_not_negative(backend, rng, classes):
+    x = 3 * rng.normal(size=(60, classes)).astype(np.float32)
+    p, nearly = np.exp(x.astype(float)), x + 1e-6 * rng.normal(size=x.shape).astype(np.float32)
+    p = (p / p.sum(axis=1, keepdims=True)).astype(np.float32)
+    cases = [("kl_divergence", p, {}), ("cosine_loss", x, {}), ("distillation_loss", nearly, {})]
+    for name, target, options in [*cases, ("distillation_loss", nearly, {"beta": 0.5})]:
+        values = backend.run(name, x, target, reduction="none", **options).value
+        assert values.min() >= 0 and values.max() < 1e-5
+    check(backend, "kl_divergence", x, p / 2)  # which is no distribution, and below 0

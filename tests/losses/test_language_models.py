@@ -66,7 +66,6 @@ def test_token_stats_of_extreme_rows(backend, rng):
         x[:3, 8], x[3:6, 7], x[6:9, :7], x[9:, :7] = 40, 40, -np.inf, np.finfo(np.float32).min
         check_stats(backend, rng, x, y)
     check_stats(backend, rng, x, y, class_mask=np.arange(classes) % 3 > 0)
-    assert backend.numpy(backend.call("token_stats", x[:1] * 0, y[:1]).correct).all()  # a tie
 
 
 @pytest.mark.parametrize("beta", [0.0, 1.0, 0.3])
@@ -234,3 +233,30 @@ def test_a_capped_row_of_151_936_classes_is_read_once(rng):
         x, y = map(gpu.array, CROSS_ENTROPY.sample(rng, (2,), BFLOAT16, 151_936)[0])
         gpu.call("cross_entropy", x, y, softcap=30.0, grad=True)
         assert gpu.emulator.bytes_read(x) == x.nbytes
+
+
+@pytest.mark.parametrize(
+    ("positions", "classes", "axis"),
+    [((40,), 4, -1), ((2, 20), 21, 1), ((40,), 301, -1), ((9,), 4099, -1), ((3,), 90_001, -1)],
+)
+def test_the_first_maximum_wins_a_tie(backend, rng, positions, classes, axis):
+    x = np.minimum(rng.normal(size=(*positions, classes)), 2 if classes > 99 else 0).astype("f4")
+    first, last = x.argmax(-1), classes - 1 - x[..., ::-1].argmax(-1)
+    second = np.where(np.arange(classes) == first[..., None], -9, x).argmax(-1)
+    x = np.ascontiguousarray(np.moveaxis(x, -1, axis))
+    for labels in (first, second, last):
+        correct = backend.call("token_stats", x, labels, axis=axis).correct
+        np.testing.assert_array_equal(backend.numpy(correct), labels == first)
+
+
+def test_a_tie_in_the_linear_form(place):
+    stats = place.call("linear_token_stats", np.zeros((4, 2)), np.ones((4, 2)), np.arange(4))
+    assert place.numpy(stats.correct).tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize("padding", [-np.inf, -10_000])
+def test_an_additive_attention_mask_is_bad_data(place, padding):
+    tokens, mask = place.array(np.array([0, 0, 1, 1])), np.array([padding, padding, 0, 0])
+    with pytest.raises(rm.DataError, match="additive" if place.on_host else "bad data"):
+        labels = rm.next_token_labels(tokens, place.array(mask))
+        float(place.call("cross_entropy", np.zeros((4, 2), "f4"), labels))

@@ -204,3 +204,28 @@ def test_a_weight_that_cancels_warns(weights, cancels):
         rm.masked_mean(np.ones((2, 3)), sample_weight=weights)
         rm.masked_mean(np.ones((2, 3)), sample_weight=weights, reduction="sequence_mean")
     assert ["cancels" in str(x.message) for x in caught] == [True] * cancels
+
+
+@pytest.mark.parametrize("form", ["plain", "by_axis", "linear", "denominator"])
+def test_merge_keeps_the_gradient_of_a_part_whose_divisor_is_zero(place, rng, form):
+    x, y = rng.normal(size=(4, 1, 3)), np.array([[0], [0], [1], [2]])
+    options = {"class_weight": np.array([0.0, 1, 2]), "label_smoothing": 0.2}
+    options |= {"by_axis": 1} if form == "by_axis" else {}
+    expected, tape = rm.cross_entropy(x, y, grad=True, **options).grad, rm.Tape()
+    options |= {"denominator": 0} if form == "denominator" else {}
+    name, head = (
+        ("linear_cross_entropy", [np.eye(3)]) if form == "linear" else ("cross_entropy", [])
+    )
+    watched = tape.watch(place.array(x))
+    parts = [place.call(name, watched[i], *head, y[i], **options) for i in (slice(2), slice(2, 4))]
+    gradient = tape.gradient(rm.merge([rm.merge(parts[:1]), parts[1]]).sum(), watched)
+    np.testing.assert_allclose(place.numpy(gradient), expected, 1e-10)
+
+
+def test_merge_refuses_results_by_different_axes():
+    x = np.ones((3, 3))
+    by_row, by_column, by_last = (rm.masked_mean(x, by_axis=axis) for axis in (0, 1, -1))
+    for other in (by_column, rm.merge([by_column]), pickle.loads(pickle.dumps(by_column))):
+        with pytest.raises(ValueError, match="by_axis=0 and by_axis=1"):
+            rm.merge([by_row, other])
+    assert rm.merge([by_column, by_last, rm.masked_mean(x[None], by_axis=-1)]).count[0] == 9

@@ -66,7 +66,7 @@ REFUSALS = [
     (rm.ShapeError, "grad_out has shape", lambda: rm.masked_mean(X, grad_out=np.zeros(12))),
     (
         TypeError,
-        "float64; expected integer labels.*astype.*soft_cross_entropy",
+        "float64; expected integer labels.*int64.*soft_cross_entropy",
         lambda: rm.cross_entropy(X, Y * 1.0),
     ),
     (TypeError, "input has dtype complex128", lambda: rm.mse_loss(X * 1j, X)),
@@ -179,3 +179,20 @@ def test_numba_cuda_gets_the_alias_that_numpy_removed(monkeypatch):
     monkeypatch.delattr(np, "row_stack", raising=False)
     numba_cuda.load_compiler()
     assert np.row_stack([[1], [2]]).shape == (2, 1)
+
+
+def test_a_refusal_does_not_depend_on_earlier_calls():
+    rm.cross_entropy([[0.0, 1.0]], [0], ignore_index=(1,))
+    for equal in ((1.0,), (True,)):
+        with pytest.raises(TypeError, match="expected an integer"):
+            rm.cross_entropy([[0.0, 1.0]], [0], ignore_index=equal)
+
+
+def test_advice_can_be_followed():
+    with pytest.raises(rm.ShapeError, match=r"They must be equal\.$"):
+        rm.soft_cross_entropy(np.ones((2, 8)), np.ones((2, 10)))
+    with pytest.raises(rm.ShapeError, match="broadcast_to"):
+        rm.soft_cross_entropy(np.ones((2, 8)), np.ones(8))
+    for value in (-1, 0, np.inf):
+        with pytest.raises(ValueError, match="expected a finite, positive number"):
+            rm.cross_entropy([[0.0, 1.0]], [0], softcap=value)

@@ -35,6 +35,8 @@ def objectives():
         yield "logits", lambda x, y=target, o=extra: ours.cross_entropy(x, y, axis=-1, **o)
     yield "head", lambda x, w, b: sum(ours.linear_token_stats(x, w, y, linear_bias=b))
     yield "logits", lambda x: sum(ours.token_stats(x, y, mask=mask))
+    tied = torch.tensor([0, 1, 501] * 5).view(5, 3)  # 501 is the second rank's first class
+    yield "logits", lambda x: sum(ours.token_stats(0 * x, tied))
 
 
 def results(objective, inputs):

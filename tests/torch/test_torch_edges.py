@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rawmask as rm
+from tests.backends.test_processes import python
 from tests.torch.test_torch_adapter import F, labels, ours, torch, unit, value_and_gradients
 
 POINTWISE = [
@@ -275,4 +276,71 @@ def test_channels_last_tensors_keep_their_layout(compiled, reduction):
         inputs = [a.clone().requires_grad_() for a in (x, y)]
         value = each(*inputs, reduction=reduction)
         results.append((value, *torch.autograd.grad(value.square().sum(), inputs)))
-    torch.testing.assert_close(*results, check_stride=True)
+    torch.testing.assert_close(*results)
+    assert all(a.stride() == x.stride() for a in results[0] if a.dim())
+
+
+@pytest.mark.parametrize("option", ["logit_scale", "softcap", "label_smoothing", "z_loss", "empty"])
+def test_a_learnable_option_is_refused_by_name(option):
+    x, y, number = torch.randn(2, 3), torch.tensor([0, 1]), torch.nn.Parameter(torch.tensor(0.5))
+    for call in (
+        lambda: ours.cross_entropy(x, y, **{option: number}),
+        lambda: ours.linear_cross_entropy(x, x, y, **{option: number}),
+        lambda: ours.CrossEntropyLoss(**{option: number})(x, y),
+    ):
+        with pytest.raises(TypeError, match=f"{option} requires a gradient"):
+            call()
+        with torch.no_grad():
+            assert call().isfinite()
+
+
+@pytest.mark.parametrize("key", ["mask", "sample_weight", "class_mask"])
+def test_a_numpy_argument_may_be_reused_before_the_backward_pass(key):
+    x, y = torch.randn(2, 4, 3, requires_grad=True), torch.zeros(2, 4, dtype=torch.long)
+    array, gradients = torch.ones((2, 3, 4) if key == "class_mask" else (2, 4)).numpy(), []
+    for is_reused in (False, True):
+        loss = ours.cross_entropy(x.transpose(1, 2), y, **{key: array})
+        array[:, 1] = not is_reused
+        gradients += torch.autograd.grad(loss, x)
+    assert torch.equal(*gradients)
+
+
+def test_an_additive_attention_mask_is_refused():
+    with pytest.raises(rm.DataError, match="additive"):
+        ours.next_token_labels(torch.tensor([1, 2]), torch.tensor([-torch.inf, 0]))
+
+
+def test_the_linear_module_is_like_pytorchs():
+    options = {"weight": torch.rand(5), "bias": True, "label_smoothing": 0.1}
+    theirs = torch.nn.LinearCrossEntropyLoss(3, 5, **options)
+    module = ours.LinearCrossEntropyLoss(3, 5, class_mask=torch.ones(5, dtype=bool), **options)
+    for name in (*theirs.__constants__, "options"):
+        assert getattr(module, name) == getattr(theirs, name)
+    assert ours.LinearCrossEntropyLoss(3, 5).weight is None
+    module.load_state_dict(theirs.state_dict()), theirs.load_state_dict(module.state_dict())
+    x, y = torch.randn(4, 3), torch.tensor([0, 4, -100, 1])
+    torch.testing.assert_close(module(x, y), theirs(x, y))
+    module.load_state_dict(theirs.state_dict() | {"class_mask": torch.arange(5) > 0})  # as released
+    assert module.class_mask.tolist() == [False] + [True] * 4
+
+
+@pytest.mark.parametrize(("dtype", "budget"), [("float32", 1.3), ("bfloat16", 3.3)])
+def test_the_memory_of_a_linear_step_and_a_second_backward_pass(dtype, budget):
+    code = f"""
+import re, torch, rawmask.torch as F
+def megabytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+def factors(classes):
+    x, w = (torch.rand(n, 1024, dtype=torch.{dtype}, requires_grad=True) for n in (16, classes))
+    return x, w, torch.arange(16)
+F.linear_cross_entropy(*factors(999)).backward()
+x, w, y = factors(50_000)
+open("/proc/self/clear_refs", "w").write("5")
+before, loss = megabytes("VmRSS"), F.linear_cross_entropy(x, w, y)
+(3 * loss).backward(retain_graph=True)
+print((megabytes("VmHWM") - before) * 2**20 / w.nbytes)
+first, w.grad = w.grad, None
+(3 * loss).backward()
+assert torch.equal(first, w.grad)
+"""
+    assert float(python(code)) <= budget

@@ -3,10 +3,11 @@
 import copy
 import inspect
 import pickle
+import warnings
 
 import pytest
 
-from tests.transformers.tiny import ARCHITECTURES, batch, step, tiny, torch, transformers
+from tests.transformers.tiny import ARCHITECTURES, OTHERS, batch, step, tiny, torch, transformers
 
 patch = pytest.importorskip("rawmask.transformers").patch
 peft = pytest.importorskip("peft")
@@ -48,7 +49,7 @@ def test_every_architecture_is_served_or_refused():
         except AssertionError as error:
             raise AssertionError(kind) from error
     print(len(served), "served; refused:", *refused.values(), sep="\n")
-    assert len(served) >= 120
+    assert len(served) >= 150
     assert {"gemma2", "cohere", "granite", "gptj", "mixtral"} <= set(served)
 
 
@@ -63,11 +64,7 @@ def test_every_architecture_is_served_or_refused():
     ],
 )
 def test_options(kind, changes, keywords):
-    model = tiny(kind, **changes)
-    if torch.is_tensor(keywords.get("num_items_in_batch")):  # transformers' loss takes its shape
-        expected = step(model, num_items_in_batch=10)
-        return assert_same(step(patch(model), **keywords), expected)
-    assert_served(model, **keywords)
+    assert_served(tiny(kind, **changes), **keywords)
 
 
 def test_half_precision_and_checkpointing():
@@ -110,6 +107,7 @@ def test_a_changed_head_is_refused_or_right(adapt):
     assert_same(actual, step(patch(model, enabled=False)))
 
 
+@pytest.mark.filterwarnings("ignore:rawmask")
 def test_an_unforeseen_use_of_the_logits_is_still_right():
     class Odd(transformers.LlamaForCausalLM):
         use = None
@@ -137,14 +135,12 @@ def test_an_unforeseen_use_of_the_logits_is_still_right():
         model.use = None
         patch(model).use = use
         assert_same(step(model), step(patch(model, enabled=False)))
-        with pytest.raises(ValueError, match="scale and a cap"):
+        with pytest.raises(ValueError, match=r"calls .* on the head's output"):
             patch(model)
 
 
 def test_a_wrong_reading_is_caught(monkeypatch):
-    monkeypatch.setattr(
-        "rawmask.transformers._patched.next_token_labels", lambda labels, **_: labels
-    )
+    monkeypatch.setattr("rawmask.transformers._deferred.run", lambda *_: torch.tensor(1.0))
     with pytest.raises(ValueError, match="its own loss on a few tokens"):
         patch(tiny("llama"))
 
@@ -182,11 +178,12 @@ def test_it_compiles():
 def test_max_kept_is_the_count_unless_it_is_given(monkeypatch):
     model, bounds = patch(tiny("llama")), []
     monkeypatch.setattr(
-        "rawmask.transformers._patched.run", lambda name, x, own, _: bounds.append(own["max_kept"])
+        "rawmask.transformers._deferred.run",
+        lambda name, x, own, _: bounds.append(own["max_kept"]) or x.sum(),
     )
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     model(**batch())
-    model._rawmask_options = {"max_kept": 15}
+    model._rawmask_options["max_kept"] = 15
     model(**batch())
     assert bounds == [(batch()["labels"][:, 1:] >= 0).sum(), 15]
 
@@ -212,3 +209,53 @@ def test_trainer_follows_the_unpatched_run(tmp_path):
         ]
 
     assert losses(patch(tiny("gemma2"))) == pytest.approx(losses(tiny("gemma2")), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert", "t5", "bart", "whisper"])
+def test_masked_models_and_encoder_decoders(kind):
+    model = tiny(kind, OTHERS[kind])
+    if kind == "bart":
+        model.final_logits_bias.normal_()
+    assert_served(model)
+
+
+def test_a_trainer_that_goes_round_it_is_reported_once(tmp_path):
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
+    rows = [{name: x[0].tolist() for name, x in batch().items()}] * 4
+    common = {"max_steps": 2, "per_device_train_batch_size": 2, "use_cpu": True, "report_to": []}
+    common |= {"output_dir": tmp_path, "save_strategy": "no"}
+    words = pytest.importorskip("tokenizers")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words.Tokenizer(words.models.WordLevel({"a": 0}, "a")), eos_token="a"
+    )
+    trainers = {
+        "label_smoothing_factor": transformers.Trainer(
+            patch(tiny("llama")),
+            transformers.TrainingArguments(label_smoothing_factor=0.1, **common),
+            train_dataset=rows,
+        ),
+        "SFTTrainer": trl.SFTTrainer(
+            patch(tiny("llama")),
+            trl.SFTConfig(bf16=False, **common),
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=tokenizer,
+        ),
+    }
+    for cause, trainer in trainers.items():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            trainer.train()
+        (message,) = (str(x.message) for x in caught if "rawmask" in str(x.message))
+        assert cause in message
+
+
+def test_patching_after_prepare_says_to_patch_first():
+    accelerate = pytest.importorskip("accelerate")
+    reset = accelerate.state.AcceleratorState._reset_state
+    reset(True)
+    try:
+        prepare = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare
+        assert step(prepare(patch(tiny("llama"))))[0].logits is None
+        with pytest.raises(ValueError, match="Patch it first"):
+            patch(prepare(tiny("llama")))
+    finally:
+        reset(True)

@@ -1,4 +1,4 @@
-"""A tiny random model of any causal architecture."""
+"""A tiny random model of any causal architecture, or of a few others."""
 
 import contextlib
 
@@ -7,6 +7,10 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 ARCHITECTURES = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+OTHERS = {
+    **{x.lower(): f"{x}ForMaskedLM" for x in ("Bert", "Roberta", "ModernBert")},
+    **{x.lower(): f"{x}ForConditionalGeneration" for x in ("T5", "Bart", "Whisper")},
+}
 VOCABULARY = 131
 
 SIZES = {
@@ -20,7 +24,7 @@ SIZES = {
     16: """
         moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         expert_ffn_hidden_size kv_lora_rank q_lora_rank head_dim hidden_size_per_layer_input""",
-    8: "rotary_dim",
+    8: "rotary_dim num_mel_bins max_source_positions",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
     2: """
         num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads
@@ -43,12 +47,12 @@ def _shrunk(config, layers):
     for name in config.sub_configs:
         if isinstance(part := getattr(config, name), transformers.PretrainedConfig):
             small[name] = type(part)(**_shrunk(part, layers))
-    return small
+    return small | ({"decoder_start_token_id": 1} if config.model_type == "t5" else {})
 
 
-def tiny(kind, **changes):
+def tiny(kind, name=None, **changes):
     """None if it cannot be built small, or does not train then."""
-    model_class = getattr(transformers, ARCHITECTURES[kind])
+    model_class = getattr(transformers, name or ARCHITECTURES[kind])
     for layers in (2, 6):
         with contextlib.suppress(Exception):
             config_class = model_class.config_class
@@ -69,13 +73,17 @@ def tiny(kind, **changes):
 
 def batch():
     tokens = torch.randint(3, 100, (2, 8), generator=torch.Generator().manual_seed(1))
-    return {"input_ids": tokens, "labels": tokens.masked_fill(tokens % 3 == 0, -100)}
+    labels = tokens.flip(0)  # or a model that does not shift them would find them too easy
+    return {"input_ids": tokens, "labels": labels.masked_fill(labels % 3 == 0, -100)}
 
 
 def step(model, **keywords):
     """The output, and all gradients as one vector."""
     model.zero_grad()
     torch.manual_seed(0)
-    output = model(**batch() | keywords)
+    inputs = batch()
+    if model.config.model_type == "whisper" and model.config.is_encoder_decoder:
+        inputs = {"input_features": torch.randn(2, 8, 16), "labels": inputs["labels"]}
+    output = model(**inputs | keywords)
     output[0].backward()
     return output, torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])

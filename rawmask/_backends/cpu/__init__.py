@@ -80,7 +80,7 @@ def _run(call: Call, loop: Compiled, chunks: Chunks, fills_table: bool) -> None:
     """Each chunk fills a table of its own. They are added in order."""
     if call.problem.table:
         call.attach("piece_results", np.zeros((chunks.number, *call.problem.table)))
-    threads.run(loop, call.record.buffer_info()[0], chunks.number, chunks.elements)
+    threads.run(loop, call.record, chunks.number, chunks.elements)
     if fills_table and call.problem.table and (sums := call.arrays["table"]).size:
         pieces = call.arrays["piece_results"]
         pieces = pieces.reshape(len(sums), len(pieces) // len(sums), *sums.shape[1:])

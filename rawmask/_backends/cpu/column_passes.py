@@ -6,6 +6,7 @@ from numba import float64, int32
 
 from rawmask._backends.cpu.column_tiles import (
     CLASSES_PER_SUM,
+    FIRST_MAXIMUM,
     LABEL_LOGIT,
     LABEL_SLOPE,
     LABEL_WEIGHT,
@@ -85,6 +86,10 @@ def _load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
                     block[SLOPES + j * width + i] = slope
                 block[j * width + i] = logit + ZERO  # or LLVM splits off a slower call to memcpy
                 state[MAXIMUM + i] = logit if logit > maximum else maximum
+                if formula.has_entropy:
+                    state[FIRST_MAXIMUM + i] = (
+                        storage.real(j) if logit > maximum else state[FIRST_MAXIMUM + i]
+                    )
                 if formula.is_soft:
                     labels[i] = int32(j) if (logit > maximum) & (label >= 0) else label
 

@@ -10,7 +10,7 @@ from rawmask._backends.jit.intrinsics import advanced
 
 BLOCK = 2**16  # reals
 # From a class's line in the block to its transform's slopes, and to its terms times their gaps.
-SLOPES, MOMENTS, BLOCK_ROOM = range(BLOCK + 48, 4 * BLOCK, BLOCK + 48)
+SLOPES, MOMENTS = BLOCK + 48, 2 * (BLOCK + 48)
 STRIP = 64  # slots between requests for memory
 MAX_CLASSES = BLOCK // STRIP
 # Sums are taken in two levels, so that no chain of additions is long enough to drift.
@@ -18,9 +18,9 @@ CLASSES_PER_SUM = 64
 
 # The per-slot arrays of a tile lie in one buffer. Knowing how far apart, LLVM needs no run-time
 # checks for aliasing between them.
-_FIELDS = range(0, 15 * PITCH, PITCH)
+_FIELDS = range(0, 16 * PITCH, PITCH)
 MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOWEST_WEIGHT = _FIELDS[:7]
-LOSS, A, B, LABEL_SLOPE, RESCALE, SUMS, MORE_SUMS, STATE_SIZE = _FIELDS[7:]
+LOSS, A, B, LABEL_SLOPE, RESCALE, SUMS, MORE_SUMS, FIRST_MAXIMUM, STATE_SIZE = _FIELDS[7:]
 
 
 class Tile(NamedTuple):

@@ -12,8 +12,7 @@ from numba import float64, int32
 from rawmask._backends.cpu.by_index import add_tile, totals_of
 from rawmask._backends.cpu.column_passes import find_terms, write_gradient
 from rawmask._backends.cpu.column_tiles import (
-    BLOCK,
-    BLOCK_ROOM,
+    FIRST_MAXIMUM,
     LABEL_LOGIT,
     LABEL_SLOPE,
     LABEL_WEIGHT,
@@ -30,6 +29,7 @@ from rawmask._backends.cpu.column_tiles import (
     clear_state,
 )
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
+from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.selection import is_weighted, weigh
 from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.cpu.transposition import GROUP
@@ -133,7 +133,13 @@ def _finish_stats(call: Record, tile: Tile, gains: Pointer, formula: Any, real: 
         if not is_kept:
             state[LOSS + i] = 0
         if call.values and is_kept:
-            write_stats(call, row, _statistics(state, i), formula)
+            write_stats(
+                call,
+                row,
+                _statistics(state, i),
+                state[FIRST_MAXIMUM + i] == tile.labels[i],
+                formula,
+            )
         elif call.values:
             fill_stats(call, row, real(0))
         if call.gradient.address:
@@ -161,9 +167,7 @@ def _first_negative_target(tile: Tile) -> int:
 @inline
 def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
     real, classes, scale = storage.real, call.classes, gradient_scale(call)
-    block, state = local_array(real, BLOCK), local_array(real, STATE_SIZE)
-    if formula.transforms or formula.has_entropy:
-        block = local_array(real, BLOCK_ROOM)
+    block, state = scratch(call, real, STATE_SIZE), scratch(call, real, 0)
     labels, places = local_array(int32, TILE), local_array(int32, TILE)
     weights, gains = local_array(float64, TILE), local_array(float64, TILE)
     # What is the same for all positions is written once.

@@ -34,6 +34,7 @@ from rawmask._backends.cpu.intrinsics import (
     fill,
     multiply_add,
 )
+from rawmask._backends.cpu.scratch import REALS, scratch
 from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.jit import Pointer, Record, inline, interleaved
 from rawmask._backends.jit.elementary import ONE, exp, log1p
@@ -43,7 +44,7 @@ from rawmask._backends.jit.summary import partial_at
 from rawmask._problem.record import CROSS_ENTROPY, FN, FP, KEPT_WEIGHT, OVERLAPS, TP
 from rawmask._problem.shapes import MAX_DICE_CLASSES
 
-BLOCK = STRIP * MAX_DICE_CLASSES
+assert STATE_SIZE + STRIP * MAX_DICE_CLASSES <= REALS  # the largest block of any loop
 # In fields that Dice has no other use for: the label's probability, the others', the sum of all
 # terms less 1, and -log p.
 P, Q, EXCESS, SURPRISE = LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOSS
@@ -139,7 +140,7 @@ def _write_gradient(
 
 @inline
 def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
-    block, state = local_array(storage.real, BLOCK), local_array(storage.real, STATE_SIZE)
+    block, state = scratch(call, storage.real, STATE_SIZE), scratch(call, storage.real, 0)
     labels, weights = local_array(int32, TILE), local_array(float64, TILE)
     clear_state(call, state)
     fill(weights, call.tile_width, 1.0)

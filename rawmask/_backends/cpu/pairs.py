@@ -13,6 +13,7 @@ from rawmask._backends.cpu.intrinsics import add_in_any_order, larger
 from rawmask._backends.cpu.row_passes import row_maximum
 from rawmask._backends.cpu.row_tiles import allowed_classes, exclude, logits_at, reals_at
 from rawmask._backends.cpu.rows import clear_gradient, next_kept
+from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.tiles import PART, SPARE, TILE, copy_strided, fetch_ahead
 from rawmask._backends.jit import Pointer, Real, Record, inline, interleaved
 from rawmask._backends.jit import pairs as formulas
@@ -24,7 +25,7 @@ from rawmask._backends.jit.pairs import Moments, PairSlope
 from rawmask._backends.jit.summary import gradient_scale, partial_at
 
 # A tile's arrays lie in one buffer, so that LLVM knows them to be apart.
-X, Y, SLOPE, ROOM = range(0, 4 * (TILE + 16), TILE + 16)
+X, Y, SLOPE = range(0, 3 * (TILE + 16), TILE + 16)
 
 
 @inline
@@ -151,7 +152,7 @@ def _write_gradient(
 @inline
 def pairs(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
     real, scale, labels = storage.real, gradient_scale(call), pointer(call.labels, int32)
-    tile, end = local_array(real, ROOM), min(last * call.chunk, call.positions)
+    tile, end = scratch(call, real, 0), min(last * call.chunk, call.positions)
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
         partial.total, partial.invalid = 0.0, 0

@@ -24,7 +24,6 @@ from rawmask._problem.catalogue import CAPPED
 KEPT_TERMS = 2**16  # exponentials that are kept for the gradient; later ones are computed again
 SLOPES = KEPT_TERMS + TILE + 48  # from a term to its logit's slope, which a transform has
 MOMENTS = 2 * SLOPES  # from a term to its product with its gap, for an entropy
-TERMS_AND_SPARE = 3 * SLOPES
 
 
 class Visit(NamedTuple):

@@ -10,7 +10,6 @@ from numba import float64, int32, int64, uint64
 
 from rawmask._backends.cpu.by_index import totals_of
 from rawmask._backends.cpu.row_passes import (
-    TERMS_AND_SPARE,
     Visit,
     find_class,
     row_maximum,
@@ -18,6 +17,7 @@ from rawmask._backends.cpu.row_passes import (
     write_gradient,
 )
 from rawmask._backends.cpu.row_tiles import allowed_classes
+from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.tiles import copy_strided
 from rawmask._backends.jit import Record, inline
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
@@ -54,7 +54,7 @@ def clear_gradient(call: Record, row: int) -> None:
 @inline
 def rows(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
     real, scale = storage.real, gradient_scale(call)
-    terms, end = local_array(real, TERMS_AND_SPARE), min(last * call.chunk, call.positions)
+    terms, end = scratch(call, real, 0), min(last * call.chunk, call.positions)
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
         partial.total, partial.invalid = 0.0, 0
@@ -93,7 +93,10 @@ def rows(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
                 if call.values:
                     pointer(call.values, real)[row] = weight * loss
                 if formula.has_entropy and call.values:
-                    write_stats(call, row, found, formula)
+                    is_first = found.label_logit == maximum and label == find_class(
+                        call, row, stored_maximum, formula, storage
+                    )
+                    write_stats(call, row, found, is_first, formula)
                 if call.slopes:
                     save_slope(call, row, slope)
             if not call.gradient.address:

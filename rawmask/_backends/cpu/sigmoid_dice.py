@@ -8,6 +8,7 @@ from rawmask._backends.cpu.by_index import add_by_index, field_of, spread_by_ind
 from rawmask._backends.cpu.dice import chunk_range
 from rawmask._backends.cpu.intrinsics import fill
 from rawmask._backends.cpu.pointwise import first_outside_domain
+from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.selection import select
 from rawmask._backends.cpu.tiles import SPARE, TILE, gather, read_reals
 from rawmask._backends.cpu.transposition import PITCH
@@ -19,7 +20,7 @@ from rawmask._problem.record import KEPT, OVERLAPS
 
 # A tile's arrays lie in one buffer, so that LLVM knows them to be apart. The first five hold the
 # terms of the OVERLAPS, or their gradients.
-TP, FP, FN, COST, WEIGHT, X, Y, ROOM = range(0, 8 * PITCH, PITCH)
+TP, FP, FN, COST, WEIGHT, X, Y = range(0, 7 * PITCH, PITCH)
 
 
 @interleaved
@@ -44,7 +45,7 @@ def sigmoid_dice(call: Record, first: int, last: int, formula: Any, storage: Any
     states, weights, tile = (
         local_array(uint8, TILE),
         local_array(float64, TILE),
-        local_array(real, ROOM),
+        scratch(call, real, 0),
     )
     spare_inputs, spare_targets = local_array(element, TILE), local_array(float64, SPARE)
     fill(weights, TILE, 1.0)

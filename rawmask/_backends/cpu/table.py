@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import float64, int64
+from numba import float64, int64, uint64
 
 from rawmask._backends.jit import Pointer, Record, inline
 from rawmask._backends.jit.intrinsics import advanced, pointer
@@ -13,6 +13,7 @@ from rawmask._problem.record import (
     FN,
     FP,
     KEPT_WEIGHT,
+    MAX_LEFT_OUT,
     OVERLAPS,
     TOTAL,
     TP,
@@ -51,20 +52,35 @@ def _missed_and_found(call: Record, sums: Pointer, j: int) -> tuple[float, float
 
 
 @inline
+def _is_scored(call: Record, sums: Pointer, j: int) -> float:
+    """1 or 0: a factor, so that a NaN still shows."""
+    # With a softmax, a class that is nobody's label still has false positives.
+    is_scored = call.has_labels != 0 or sums[KEPT_WEIGHT * call.indices + j] != 0
+    for i in range(MAX_LEFT_OUT):
+        is_scored &= call.left_out[uint64(i)] != j
+    return 1.0 if is_scored else 0.0
+
+
+@inline
 def _dice_of(call: Record, sums: Pointer) -> tuple[float, float, float, float]:
     """One sample's loss and kept weight; and the loss's slopes by a class's ratio and cost."""
-    n, kept, cost, ratios, counted = call.indices, 0.0, 0.0, 0.0, 0.0
+    n, cost_weight, kept, cost, ratios, scored = (
+        call.indices,
+        call.parameters[4],
+        0.0,
+        0.0,
+        0.0,
+        0.0,
+    )
     for j in range(n):
         kept, cost = kept + sums[KEPT_WEIGHT * n + j], cost + sums[CROSS_ENTROPY * n + j]
-        if j > 0 or call.parameters[0]:
-            missed, found = _missed_and_found(call, sums, j)
-            ratios += missed * reciprocal_or_zero(found + missed)
-            # With a softmax, a class that is nobody's label still has false positives.
-            counted += call.has_labels != 0 or sums[KEPT_WEIGHT * n + j] != 0
-    each = reciprocal_or_zero(counted)
-    of_cost = call.parameters[4] * reciprocal_or_zero(kept) if call.parameters[4] else 0.0
-    loss = ratios * each + (of_cost * cost if of_cost else 0.0)
-    return loss + 0 * kept, kept, each, of_cost  # a NaN weight stands for bad data
+        (missed, found), counts = _missed_and_found(call, sums, j), _is_scored(call, sums, j)
+        ratios += counts * missed * reciprocal_or_zero(found + missed)
+        scored += counts
+    each = reciprocal_or_zero(scored)
+    of_cost = cost_weight * reciprocal_or_zero(kept) if cost_weight else 0.0
+    loss = ratios * each + (of_cost * cost if of_cost else 0.0) + 0 * kept  # NaN for bad data
+    return loss, kept if each or cost_weight else 0 * kept, each, of_cost
 
 
 @inline
@@ -84,13 +100,10 @@ def conclude_dice(call: Record, first: int, last: int, formula: Any, storage: An
         slopes = advanced(pointer(call.slopes, storage.real), sample * OVERLAPS * n)
         _, _, each, of_cost = _dice_of(call, sums)
         for j in range(n):
-            of_found = of_missed = 0.0
-            if j > 0 or call.parameters[0]:
-                missed, found = _missed_and_found(call, sums, j)
-                share = reciprocal_or_zero(found + missed)
-                of_found = -scale * each * share * (missed * share)
-                of_missed = scale * each * share * (found * share)
-            slopes[TP * n + j], slopes[KEPT_WEIGHT * n + j] = 2 * of_found, 0
-            slopes[FP * n + j] = 2 * call.parameters[2] * of_missed
-            slopes[FN * n + j] = 2 * call.parameters[3] * of_missed
+            missed, found = _missed_and_found(call, sums, j)
+            share = reciprocal_or_zero(found + missed)
+            gain = 2 * scale * each * _is_scored(call, sums, j) * share
+            slopes[TP * n + j], slopes[KEPT_WEIGHT * n + j] = -gain * (missed * share), 0
+            slopes[FP * n + j] = call.parameters[2] * gain * (found * share)
+            slopes[FN * n + j] = call.parameters[3] * gain * (found * share)
             slopes[CROSS_ENTROPY * n + j] = scale * of_cost

@@ -8,13 +8,16 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numba
 
+from rawmask._backends.cpu import scratch
 from rawmask._backends.cpu.compiler import Compiled
 from rawmask._backends.jit.cpu_internals import compiler_lock
 from rawmask._backends.rounding import divide_up
+from rawmask._problem.record import WORD_OF, Words
 
 SERIAL_ELEMENTS = 2**18  # below this, waking a thread costs more than it saves
 TASKS_PER_THREAD = 8  # several, because masks make some chunks much cheaper than others
 
+_SCRATCH = WORD_OF["scratch"]
 _pool: ThreadPoolExecutor | None = None
 
 
@@ -33,11 +36,12 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def run(kernel: Compiled, record: int, chunks: int, elements: int) -> None:
+def run(kernel: Compiled, record: Words, chunks: int, elements: int) -> None:
     """Run chunks 0 to `chunks`. Each has its own partial sum, so who runs it changes no bit."""
     global _pool
     if elements < SERIAL_ELEMENTS or chunks == 1:
-        kernel(record, 0, chunks)
+        record[_SCRATCH] = scratch.own.address
+        kernel(record.buffer_info()[0], 0, chunks)
         return
     threads = numba.config.NUMBA_NUM_THREADS
     step = divide_up(chunks, threads * TASKS_PER_THREAD)
@@ -46,8 +50,10 @@ def run(kernel: Compiled, record: int, chunks: int, elements: int) -> None:
     starts = iter([x for turn in range(TASKS_PER_THREAD) for x in tasks[turn::TASKS_PER_THREAD]])
 
     def work() -> None:
+        own = record[:]
+        own[_SCRATCH] = scratch.own.address
         for first in starts:
-            kernel(record, first, min(first + step, chunks))
+            kernel(own.buffer_info()[0], first, min(first + step, chunks))
 
     helpers = []
     try:

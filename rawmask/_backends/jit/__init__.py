@@ -7,14 +7,25 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numba
 from numba.extending import register_jitable
 
+from rawmask._arrays.errors import BackendError
 from rawmask._backends.jit.cpu_internals import HelperCompiler, InterleavingCompiler
 
 # Inside compiled code, these stand for machine values.
 Real = Any  # float64 for float64 input, otherwise float32
 Pointer = Any
 Record = Any  # a reference to a struct, such as a CALL or an OPERAND
+
+_SWITCHES = (
+    "OPT",
+    "LOOP_VECTORIZE",
+    "SLP_VECTORIZE",
+    "BOUNDSCHECK",
+    "DEBUGINFO_DEFAULT",
+    "DEBUG_JIT",
+)
 
 INLINED = {
     "forceinline": True,
@@ -55,10 +66,20 @@ class Static(ModuleType):
         return str, (f"{self.__name__} {source_digest()}",)
 
 
+def refuse_switches(backend: str, *names: str) -> None:
+    """Those of Numba's that would run the kernels as Python, which cannot reach raw memory."""
+    for name in names:
+        if getattr(numba.config, name):
+            raise BackendError(f"backend={backend!r} cannot run under NUMBA_{name}. Unset it.")
+
+
 @functools.cache
 def source_digest() -> str:
-    """Changes with any file of the package. Numba's cache alone would notice only one."""
-    digest = hashlib.sha256()
+    """Changes with any file of the package, and with the switches that change machine code.
+
+    Numba's cache alone would notice only one file, and no switch.
+    """
+    digest = hashlib.sha256(repr([getattr(numba.config, x) for x in _SWITCHES]).encode())
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -178,6 +178,9 @@ class LeanCompiler(Compiler):
     library_class = _OptimisedOnce
 
     def compile_extra(self, function: Any) -> Any:
+        # Whatever NUMBA_DEBUGINFO says: the short lowering has no variables for it to describe.
+        self.state.flags.debuginfo = self.state.flags.dbg_extend_lifetimes = False
+        self.state.flags.dbg_optnone = False
         codegen = self.state.targetctx.codegen()
         self.state.library = self.library_class(codegen, function.__qualname__)
         self.state.library.enable_object_caching()

@@ -169,6 +169,14 @@ def soft_cross_entropy(row: Row) -> SoftmaxResult:
 
 
 @inline
+def kl_divergence(row: Row) -> SoftmaxResult:
+    """Unless the target adds up to less than 1, only rounding can take it below 0."""
+    loss, mass, b, label_gradient = soft_cross_entropy(row)
+    is_rounding = (loss < ZERO) & (mass > type(mass)(0.99999))
+    return ZERO if is_rounding else loss, mass, b, label_gradient
+
+
+@inline
 def smoothed_cross_entropy(row: Row, label_smoothing: Real, z_loss: Real) -> SoftmaxResult:
     """A blend of the label's cross-entropy with that of a uniform target, plus the z-loss."""
     hard, soft = (ONE - label_smoothing) * row.label_weight, label_smoothing / row.classes

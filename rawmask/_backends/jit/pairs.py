@@ -42,6 +42,12 @@ def weighted(weight: Real, x: Real) -> Real:
 
 
 @inline
+def _not_negative(loss: Real) -> Real:
+    """Only rounding can take these losses below 0. A NaN stays."""
+    return type(loss)(0) if loss < ZERO else loss
+
+
+@inline
 def terms(x: Real, y: Real, top_x: Real, top_y: Real, formula: Any) -> tuple[Real, Real, Real]:
     if formula.is_cosine:
         return x * x, y * y, x * y
@@ -62,10 +68,10 @@ def conclude(found: Moments, eps: Real, formula: Any) -> tuple[Real, PairSlope]:
         both = scale / max(math.sqrt(sum_y), eps)
         a = length if length == ZERO else cross * both * scale / length
         both += ZERO * (sum_x + sum_y)  # squares that overflow give NaN, not a cosine of 0
-        return ONE - cross * both, PairSlope(top_x, top_y, a, -both, top_x, top_x)
+        return _not_negative(ONE - cross * both), PairSlope(top_x, top_y, a, -both, top_x, top_x)
     log_ratio, centre = log(sum_x / sum_y), cross / sum_x
     loss = cross / sum_y + log_ratio if formula.pairing == FORWARD_KL else centre - log_ratio
-    return loss, PairSlope(top_x, top_y, ONE / sum_x, ONE / sum_y, centre, log_ratio)
+    return _not_negative(loss), PairSlope(top_x, top_y, ONE / sum_x, ONE / sum_y, centre, log_ratio)
 
 
 @inline
@@ -85,7 +91,7 @@ def with_mixture(
 ) -> tuple[Real, PairSlope]:
     """From the two divergences from the mixture."""
     top_x, top_y, a, b, _, log_ratio = slope
-    return beta * teacher + (ONE - beta) * student, PairSlope(
+    return _not_negative(beta * teacher + (ONE - beta) * student), PairSlope(
         top_x, top_y, a, b, student, log_ratio
     )
 

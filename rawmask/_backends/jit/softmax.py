@@ -76,12 +76,12 @@ def evaluate_row(call: Record, formula: Any, found: Statistics, classes: int) ->
 
 
 @inline
-def write_stats(call: Record, row: int, found: Statistics, formula: Any) -> None:
-    """The planes of STATS after the first."""
+def write_stats(call: Record, row: int, found: Statistics, is_first: bool, formula: Any) -> None:
+    """The planes of STATS after the first. `is_first`: no earlier class ties with the label."""
     described, log_sum, _ = describe_row(found, 0, formula)
     out, plane = advanced(pointer(call.values, type(log_sum)), row), call.positions
     out[plane], out[2 * plane] = log_sum + described.mean_gap, described.log_sum_exp
-    is_correct = found.label_logit == found.maximum and log_sum == log_sum
+    is_correct = found.label_logit == found.maximum and is_first and log_sum == log_sum
     out[3 * plane], out[4 * plane] = found.maximum, CORRECT if is_correct else INCORRECT
 
 

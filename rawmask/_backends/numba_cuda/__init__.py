@@ -8,6 +8,7 @@ import numpy as np
 from rawmask._arrays.device import INSTALL_ADVICE, Program
 from rawmask._arrays.errors import BackendError
 from rawmask._backends.gpu.plan import Kernel
+from rawmask._backends.jit import refuse_switches
 
 
 def load_compiler() -> Callable[[Kernel, int], Program]:
@@ -15,6 +16,7 @@ def load_compiler() -> Callable[[Kernel, int], Program]:
         raise BackendError(
             f"backend='numba-cuda' needs numba-cuda, which is not installed. {INSTALL_ADVICE}"
         )
+    refuse_switches("numba-cuda", "DISABLE_JIT", "ENABLE_CUDASIM")
     # numba-cuda 0.30 looks this alias up whenever it compiles; NumPy 2.5 removed it.
     vars(np).setdefault("row_stack", lambda *arguments, **options: np.vstack(*arguments, **options))
     from rawmask._backends.numba_cuda.compiler import build

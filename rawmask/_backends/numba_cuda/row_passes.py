@@ -160,7 +160,7 @@ def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
         if j < view.cached:
             pointer(_cache(view), storage.element)[j] = element
         stored, weight, _ = _class_at(call, view, j, storage.widen(element), formula, storage)
-        seen = add_one(call, seen, stored, weight, j == view.label, formula)
+        seen = add_one(call, seen, stored, weight, int32(j - view.label), formula)
         i = int32(i + group)
 
     batch = 1 if formula.weighs_classes or storage.size == 8 else BATCH // vector.width
@@ -183,7 +183,7 @@ def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
                     store_words(_cache(view) + j * storage.size, words, k * vector.words, vector)
                 unpack(advanced(words, k * vector.words), x, vector)
                 _weight_vector(call, view, j, weights, formula, storage)
-                seen = add_many(call, seen, x, weights, vector.width, formula)
+                seen = add_many(call, seen, x, weights, vector.width, j < view.label, formula)
         first = int32(first + batch * group)
     return merge_group(seen, group, formula)
 

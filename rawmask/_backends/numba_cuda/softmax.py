@@ -36,7 +36,7 @@ class Running(NamedTuple):
     label_weight: Real
     other_weight: Real
     weighted_gaps: Real
-    ties: Real  # soft targets: the classes at the maximum
+    ties: Real  # classes at the maximum: of soft targets, or for an entropy before the label
     negatives: Real  # soft targets: the bad ones
 
 
@@ -60,14 +60,16 @@ def _raise_maximum(seen: Running, x: Real, formula: Any) -> Running:
     others *= shrink
     if formula.has_entropy:
         weighted_gaps = weighted_gaps * shrink + times(others, new - old)
+        ties = ZERO if new > old else ties
     return Running(
         new, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
     )
 
 
 @inline
-def _add_class(seen: Running, x: Real, weight: Real, is_label: bool, formula: Any) -> Running:
-    """For an `x` that is not above the maximum."""
+def _add_class(seen: Running, x: Real, weight: Real, offset: int, formula: Any) -> Running:
+    """For an `x` that is not above the maximum. `offset` is its class less the label."""
+    is_label = offset == 0
     top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
     apart = x == top if formula.is_soft else is_label
     label_logit = x if is_label else label_logit
@@ -75,6 +77,7 @@ def _add_class(seen: Running, x: Real, weight: Real, is_label: bool, formula: An
     others += term
     if formula.has_entropy:
         weighted_gaps += times(term, top - x)
+        ties = ties + (ONE if offset < 0 and x == top else ZERO)
     if formula.weighs_classes:
         label_weight += weight if apart else ZERO
         other_weight += ZERO if apart else weight
@@ -89,15 +92,21 @@ def _add_class(seen: Running, x: Real, weight: Real, is_label: bool, formula: An
 
 @inline
 def add_one(
-    call: Record, seen: Running, stored: Real, weight: Real, is_label: bool, formula: Any
+    call: Record, seen: Running, stored: Real, weight: Real, offset: int, formula: Any
 ) -> Running:
     x, _ = logit_of(stored, transform_of(call, type(stored)), formula)
-    return _add_class(_raise_maximum(seen, x, formula), x, weight, is_label, formula)
+    return _add_class(_raise_maximum(seen, x, formula), x, weight, offset, formula)
 
 
 @inline
 def add_many(
-    call: Record, seen: Running, x: Pointer, weights: Pointer, count: int, formula: Any
+    call: Record,
+    seen: Running,
+    x: Pointer,
+    weights: Pointer,
+    count: int,
+    is_before_label: bool,
+    formula: Any,
 ) -> Running:
     """Add stored numbers that are not the label's, and rescale once for all of them."""
     for i in range(count):
@@ -107,7 +116,13 @@ def add_many(
         largest = max(largest, x[i])
     seen = _raise_maximum(seen, largest, formula)
     for i in range(count):
-        seen = _add_class(seen, x[i], weights[i] if formula.weighs_classes else ONE, False, formula)
+        seen = _add_class(
+            seen,
+            x[i],
+            weights[i] if formula.weighs_classes else ONE,
+            -1 if is_before_label else 1,
+            formula,
+        )
     return seen
 
 
@@ -131,8 +146,10 @@ def merge_group(seen: Running, group: int, formula: Any) -> Running:
     seen = _raise_maximum(seen, group_reduce(seen.maximum, group, maximum), formula)
     top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
     others = group_reduce(others, group, add)
+    if formula.is_soft or formula.has_entropy:
+        ties = group_reduce(ties, group, add)
     if formula.is_soft:
-        ties, negatives = group_reduce(ties, group, add), group_reduce(negatives, group, add)
+        negatives = group_reduce(negatives, group, add)
     else:
         label_logit = group_reduce(label_logit, group, add)
     if formula.weighs_classes:
@@ -178,7 +195,7 @@ def conclude_row(
         if formula.is_soft and seen.ties != ONE:
             slope = Slope(slope.maximum, slope.a, slope.b, real(NAN))
         if formula.has_entropy and owner and not call.is_backward:
-            write_stats(call, row, found, formula)
+            write_stats(call, row, found, seen.ties == ZERO, formula)
     elif formula.has_entropy and owner and not call.is_backward:
         fill_stats(call, row, real(0) if label == MASKED else real(NAN))
     if not owner or call.is_backward:
