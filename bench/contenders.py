@@ -130,17 +130,17 @@ def array_expressions(xp: Any, case: Case, data: Data) -> tuple[Any, ...]:
         classes = xp.arange(x.shape[1]).reshape(-1, *[1] * (x.ndim - 2))
         is_label, mask = classes == data.target[:, None], mask[:, None]
         losses = xp.log(sums) - xp.where(is_label, shifted, 0).sum(axis=1, keepdims=True)
-        slopes = lambda: terms / sums - is_label  # noqa: E731
+        grads = lambda: terms / sums - is_label  # noqa: E731
     elif case.loss == "mse_loss":
         error = x - data.target.astype(x.dtype)
-        losses, slopes = error * error, lambda: 2 * error
+        losses, grads = error * error, lambda: 2 * error
     else:
         y = data.target.astype(x.dtype)
         losses = xp.maximum(x, 0) - x * y + xp.log(1 + xp.exp(-abs(x)))
-        slopes = lambda: 1 / (1 + xp.exp(-x)) - y  # noqa: E731
+        grads = lambda: 1 / (1 + xp.exp(-x)) - y  # noqa: E731
     value = xp.where(mask, losses, 0).sum() / count
     return (
         (value,)
         if case.mode == "loss"
-        else (value, xp.where(mask, slopes() / count, 0).astype(input.dtype))
+        else (value, xp.where(mask, grads() / count, 0).astype(input.dtype))
     )

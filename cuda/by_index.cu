@@ -1,5 +1,8 @@
 // The sums of `by_axis`. This reads no input: the loss's own kernel has left each position's value.
-#include "backends/by_index.cuh"
+//
+// Reads:  values, target, mask, sample_weight, class_weight
+// Writes: piece_results
+#include "include/by_index.cuh"
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     by_index(const __grid_constant__ Call call) {

@@ -3,8 +3,11 @@
 //
 // If CACHED, a thread first copies all its logits to slots of its own in shared memory, and so
 // reads them once. Otherwise each pass reads them, BATCH classes at a time.
-#include "arrays/transfers.cuh"
-#include "backends/softmax.cuh"
+//
+// Reads:  input, target, mask, sample_weight, class_weight, upstream
+// Writes: summary, values, saved_rows (which a backward pass reads instead), gradient
+#include "include/softmax.cuh"
+#include "include/transfers.cuh"
 
 using Pixels = Vector<PIXELS>;
 
@@ -61,7 +64,7 @@ DEVICE void scan(const Call& call, const char* logits, const int* labels, Statis
 }
 
 DEVICE void write_gradient(const Call& call, i64 position, bool any_kept, const int* labels,
-                           const Slope* slopes) {
+                           const RowGradient* grads) {
   const int classes = call.classes;
   const char* logits = locate(call.input, position);
   char* gradient = locate(call.gradient, position);
@@ -77,7 +80,7 @@ DEVICE void write_gradient(const Call& call, i64 position, bool any_kept, const 
       const Real weight = weight_of_class(call, j);
 #pragma unroll
       for (int i = 0; i < PIXELS; i++)
-        x[i] = labels[i] == MASKED ? 0 : slopes[i].at(logits, i, weight, j == labels[i]);
+        x[i] = labels[i] == MASKED ? 0 : grads[i].at(logits, i, weight, j == labels[i]);
       store_vector<PIXELS>(gradient + j * call.gradient.step, x);
     }
   }
@@ -100,17 +103,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     Statistics found[PIXELS];
     const char* logits = locate(call.input, position);
     if (any_kept && CACHED) fetch_into_cache(call, logits);
-    if (any_kept && !has_saved_slopes(call)) scan(call, logits, labels, found);
+    if (any_kept && !has_saved_rows(call)) scan(call, logits, labels, found);
 
-    Slope slopes[PIXELS];
+    RowGradient grads[PIXELS];
 #pragma unroll
     for (int i = 0; i < PIXELS; i++) {
       const i64 row = position + i;
-      slopes[i] = has_saved_slopes(call) ? saved_slope(call, row, labels[i])
-                                         : conclude_row(call, row, labels[i], found[i], true, sums);
-      if (GRADIENT && labels[i] >= 0) slopes[i] = with_gain(call, row, slopes[i], scale);
+      const Saved saved = has_saved_rows(call)
+                              ? saved_row(call, row, labels[i])
+                              : conclude_row(call, row, labels[i], found[i], true, sums);
+      grads[i] = {not_a_number(), not_a_number()};  // for bad data
+      if (GRADIENT && labels[i] >= 0) grads[i] = row_gradient(call, row, saved, scale);
     }
-    if (GRADIENT) write_gradient(call, position, any_kept, labels, slopes);
+    if (GRADIENT) write_gradient(call, position, any_kept, labels, grads);
   }
   if (!call.is_backward) finish(call, sums);
 }

@@ -1,10 +1,13 @@
 // Gives each kept row of a linear form a slot, in order. `KeptRows` in Python describes the
 // outputs. One block is enough: each of these rows is about to be multiplied with a whole matrix.
-#include "backends/summary.cuh"
+//
+// Reads:  labels, sample_weight, sequence_scales, summary
+// Writes: its other arguments
+#include "include/summary.cuh"
 
 struct Numbers {
   i64 left_out;
-  double poison, scale, largest;
+  double nan_if_left_out, scale, largest;
 };
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
@@ -42,6 +45,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 
   largest = group_reduce(largest, blockDim.x, Maximum{});
   if (threadIdx.x != 0) return;
-  const double poison = kept > slots ? not_a_number() : 1;
-  *numbers = {max(kept - slots, 0ll), poison, call.summary->scale * poison, largest ? largest : 1};
+  const double nan_if_left_out = kept > slots ? not_a_number() : 1;
+  *numbers = {max(kept - slots, 0ll), nan_if_left_out, call.summary->scale * nan_if_left_out,
+              largest ? largest : 1};
 }

@@ -1,6 +1,9 @@
 // The counting pass, which reads masks, labels and weights but no input. It runs first when a
 // mean's gradient needs the divisor, or `sequence_mean` the weight of each sequence.
-#include "backends/summary.cuh"
+//
+// Reads:  target, mask, sample_weight, class_weight, class_mask
+// Writes: summary, labels, sequence_scales
+#include "include/summary.cuh"
 
 DEVICE int nonzero_bytes(u32 word) {
   return __popc((((word & 0x7F7F7F7F) + 0x7F7F7F7F) | word) & 0x80808080);

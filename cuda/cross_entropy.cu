@@ -11,15 +11,15 @@
 //
 // On an H100 the middle part is empty up to 155,000 bfloat16 classes.
 //
+// Reads:  input (rows, classes), target, mask, sample_weight, class_weight, upstream
+// Writes: summary, values, saved_rows (which a backward pass reads instead), gradient
 // Python defines these before the file is compiled:
-//   STORAGE, FORMULA   the input's type, and the loss: it may be smoothed, or the focal loss
-//   GRADIENT           whether a gradient is written
-//   THREADS            in a block; MAX_THREADS is how many must fit a multiprocessor
-//   HELD, AHEAD        vectors that a thread holds in registers, and has on their way to the cache
-//   SHIFTED            whether a row and its gradient may start at different places in a vector
-#include "arrays/transfers.cuh"
-#include "backends/partition.cuh"
-#include "backends/softmax.cuh"
+//   STORAGE, FORMULA, GRADIENT   the input's type, the loss, and whether a gradient is written
+//   THREADS       in a block; MAX_THREADS is how many must fit a multiprocessor
+//   HELD, AHEAD   vectors that a thread holds in registers, and has on their way to the cache
+//   SHIFTED       whether a row and its gradient may start at different places in a vector
+#include "include/partition.cuh"
+#include "include/softmax.cuh"
 
 // A thread's share of one row.
 struct RowShare {
@@ -33,14 +33,12 @@ struct RowShare {
       : call(call), parts(logits, true, 0, call.classes, label) {
     source = reinterpret_cast<const Vector<>*>(logits + parts.head * SIZE) + threadIdx.x;
     rounds = (parts.vectors + THREADS - 1) / THREADS;
-    cached = GRADIENT ? max(0, min(rounds - HELD, int(call.cache_bytes) / 16)) : 0;
+    cached = GRADIENT ? max(0, min(rounds - HELD, int(call.thread_cache_bytes) / 16)) : 0;
   }
 
   DEVICE int index(int round) const { return round * THREADS + threadIdx.x; }
   DEVICE bool has(int round) const { return parts.has_vector(index(round)); }
-  DEVICE Vector<>& slot(int round) const {
-    return reinterpret_cast<Vector<>*>(shared_memory)[index(round)];
-  }
+  DEVICE Vector<>& slot(int round) const { return shared_vectors()[index(round)]; }
 
   DEVICE void add(Statistics& found, int round, Vector<> stored) const {
     found.add({call, stored}, parts.is_before_label(index(round)));
@@ -79,27 +77,26 @@ struct RowShare {
   }
 
   DEVICE void write(char* gradient, int round, const Vector<>& values) const {
-    char* const target =
-        gradient + (parts.head * SIZE + threadIdx.x * 16) + round * i64(THREADS * 16);
+    char* const to = gradient + (parts.head * SIZE + threadIdx.x * 16) + round * i64(THREADS * 16);
     if (SHIFTED)
-      store_shifted(target, values, parts.has_vector(index(round) - 1), has(round),
+      store_shifted(to, values, parts.has_vector(index(round) - 1), has(round),
                     parts.has_vector(index(round) + 1));
     else if (has(round))
-      store_evict_first(target, values);
+      store_evict_first(to, values);
   }
 
   // The second pass goes backwards: what was read last is the most likely to be in L2 still.
-  DEVICE void write_gradient(char* gradient, const Slope& slope, bool was_scanned) {
+  DEVICE void write_gradient(char* gradient, const RowGradient& grad, bool was_scanned) {
 #pragma unroll 1
     for (int first = rounds - HELD; first + HELD > cached; first -= HELD) {
       if (!was_scanned || first < rounds - HELD) fetch_into_registers(first);
 #pragma unroll
       for (int k = 0; k < HELD; k++)
-        if (first + k >= cached) write(gradient, first + k, slope.at(call, held[k]));
+        if (first + k >= cached) write(gradient, first + k, grad.at(call, held[k]));
     }
 #pragma unroll 2
     for (int round = 0; round < cached; round++)
-      write(gradient, round, slope.at(call, has(round) ? Vector<>(slot(round)) : Vector<>{}));
+      write(gradient, round, grad.at(call, has(round) ? Vector<>(slot(round)) : Vector<>{}));
   }
 };
 
@@ -133,29 +130,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     RowShare share(call, logits, label);
     const bool has_single = threadIdx.x < share.parts.singles();
     Single& single = singles[threadIdx.x % WARP];
-    if (has_single) {
-      single.index = share.parts.single(threadIdx.x);
-      single.stored = reinterpret_cast<const Element*>(logits)[single.index];
-    }
+    if (has_single) single.index = share.parts.single(threadIdx.x);
+    if (has_single) single.stored = reinterpret_cast<const Element*>(logits)[single.index];
 
-    Slope slope;
-    if (has_saved_slopes(call)) {  // a backward pass
-      slope = saved_slope(call, row, label);
+    Saved saved;
+    if (has_saved_rows(call)) {  // a backward pass
+      saved = saved_row(call, row, label);
     } else {
       Statistics found;
       share.scan(found);
       if (has_single) found.add(logit_of(call, single.stored), 1, single.index - label);
       found.merge_group(THREADS);  // now every thread has the statistics of the whole row
-      slope = conclude_row(call, row, label, found, threadIdx.x == 0, sums);
+      saved = conclude_row(call, row, label, found, threadIdx.x == 0, sums);
     }
     if (!GRADIENT) continue;
 
-    slope = with_gain(call, row, slope, scale);
+    const RowGradient grad = row_gradient(call, row, saved, scale);
     char* const gradient = locate(call.gradient, row);
     if (has_single)
       store(gradient + i64(single.index) * SIZE,
-            slope.at(logit_of(call, single.stored), 1, single.index == label));
-    share.write_gradient(gradient, slope, !has_saved_slopes(call));
+            grad.at(logit_of(call, single.stored), 1, single.index == label));
+    share.write_gradient(gradient, grad, !has_saved_rows(call));
   }
   if (!call.is_backward) finish(call, threadIdx.x == 0 ? sums : Sums{});
 }

@@ -1,17 +1,20 @@
 // Dice with a softmax, with no one-hot array and no stored probabilities. The first pass adds up
-// each class's overlaps. The second, with GRADIENT, gets the gradients of those sums in the table.
+// each class's TP, FP and FN. The second, with GRADIENT, gets the gradients of those sums.
 //
 // A block takes a tile of pixels, and GROUP threads take each pixel's softmax in shared memory. To
 // add up, the threads change roles: each takes one class, over a slice of the tile's pixels. So the
 // threads exchange no sums until the block has finished its piece of a sample.
-#include "arrays/transfers.cuh"
-#include "backends/softmax.cuh"
+//
+// Reads:  input, target, mask, sample_weight; with GRADIENT, table_gradient
+// Writes: summary and piece_results; with GRADIENT, only gradient
+#include "include/softmax.cuh"
+#include "include/transfers.cuh"
 
 constexpr int PIXELS = THREADS / GROUP;
 
 // What a pixel adds to the sums: its FP times `term[j]` to each class, and the rest to its label.
 struct Pixel {
-  Real adds[OVERLAPS];
+  Real adds[DICE_FIELDS];
   int label;
 };
 
@@ -19,12 +22,12 @@ struct Pixel {
 DEVICE Pixel* pixels() { return reinterpret_cast<Pixel*>(shared_memory); }
 DEVICE Real* terms_of(const Call& call, int pixel) {
   return reinterpret_cast<Real*>(shared_memory + PIXELS * sizeof(Pixel) +
-                                 pixel * int(call.cache_bytes));
+                                 pixel * int(call.group_cache_bytes));
 }
 
 struct Softmax {
-  Real reciprocal, p, q, surprise;  // p is the label's probability, and q the others'
-  Real rest;                        // the sum of their p[j] * of_fp[j]
+  Real reciprocal, p, q, nll;  // p is the label's probability, and q the others'
+  Real rest;                   // the sum of their p[j] * of_fp[j]
 };
 
 // Leaves exp(x[j] - maximum) in the pixel's terms, and 0 at the label. The whole warp must call
@@ -48,13 +51,14 @@ DEVICE Softmax softmax_at(const Call& call, i64 position, int label, const Real*
   maximum = group_reduce(maximum, GROUP, Maximum{});
 #pragma unroll 8
   for (int j = lane; j < classes; j += GROUP) {
-    others += terms[j] = fast_exp(terms[j] - maximum);
+    others += terms[j] = exp_nonpositive(terms[j] - maximum);
     if (GRADIENT) rest += terms[j] * of_fp[j];
   }
   others = group_reduce(others, GROUP), rest = group_reduce(rest, GROUP);
-  const Real gap = maximum - group_reduce(label_logit, GROUP), own = fast_exp(-gap);
+  const Real below_max = maximum - group_reduce(label_logit, GROUP),
+             own = exp_nonpositive(-below_max);
   const Real reciprocal = 1 / (others + own);
-  return {reciprocal, own * reciprocal, others * reciprocal, gap + log1p(others + (own - 1)),
+  return {reciprocal, own * reciprocal, others * reciprocal, below_max + log1p(others + (own - 1)),
           rest * reciprocal};
 }
 
@@ -71,12 +75,13 @@ DEVICE void write_gradient(const Call& call, i64 position, bool exists, int labe
   }
   const Real weight = row_weight(call, position), of_cost = of[CROSS_ENTROPY * classes + label];
   const Real of_p = of[TP * classes + label] - of[FN * classes + label];
-  const Real gain = weight * s.reciprocal, offset = gain * (of_cost - s.rest - s.p * of_p);
+  const Real grad_factor = weight * s.reciprocal,
+             offset = grad_factor * (of_cost - s.rest - s.p * of_p);
   const Real at_label = weight * (s.p * (of_p * s.q - s.rest) - of_cost * s.q);
 #pragma unroll 8
   for (int j = lane, left = label - lane; j < classes;
        j += GROUP, left -= GROUP, gradient += step) {
-    const Real elsewhere = terms[j] * (gain * of_fp[j] + offset);
+    const Real elsewhere = terms[j] * (grad_factor * of_fp[j] + offset);
     store(gradient, left == 0 ? at_label : elsewhere);
   }
 }
@@ -91,10 +96,10 @@ DEVICE void describe_pixel(const Call& call, i64 position, int label) {
   pixels()[own] = {{none, none, none, none, none}};
   if (label < 0) return;
   const Real w = row_weight(call, position);
-  pixels()[own] = {{w * s.p, w * s.reciprocal, w * s.q, w * s.surprise, w}, label};
+  pixels()[own] = {{w * s.p, w * s.reciprocal, w * s.q, w * s.nll, w}, label};
 }
 
-// `sums` has OVERLAPS fields of (slices, classes). Each entry belongs to one thread.
+// `sums` has DICE_FIELDS fields of (slices, classes). Each entry belongs to one thread.
 DEVICE void add_tile(const Call& call, int slices, double* sums) {
   const int classes = call.classes, entries = slices * classes;
   for (int entry = threadIdx.x; entry < entries; entry += THREADS) {
@@ -105,8 +110,8 @@ DEVICE void add_tile(const Call& call, int slices, double* sums) {
     sums[FP * entries + entry] += sum;
   }
   // The other fields take one addition for each pixel, so a thread takes all of a slice's classes.
-  for (int own = threadIdx.x; own < OVERLAPS * slices; own += THREADS) {
-    const int field = own % OVERLAPS, slice = own / OVERLAPS;
+  for (int own = threadIdx.x; own < DICE_FIELDS * slices; own += THREADS) {
+    const int field = own % DICE_FIELDS, slice = own / DICE_FIELDS;
 #pragma unroll 1
     for (int i = slice; field != FP && i < PIXELS; i += slices)
       sums[field * entries + slice * classes + pixels()[i].label] += pixels()[i].adds[field];
@@ -115,7 +120,7 @@ DEVICE void add_tile(const Call& call, int slices, double* sums) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) dice(const __grid_constant__ Call call) {
   const int classes = call.classes, slices = call.slices, entries = slices * classes;
-  const i64 length = call.sequence_length, size = OVERLAPS * classes;
+  const i64 length = call.sequence_length, size = DICE_FIELDS * classes;
   Sums counted = {};
   for (i64 part = blockIdx.x; part < call.samples * call.pieces; part += gridDim.x) {
     const i64 sample = part / call.pieces;  // of which this part is a piece
@@ -124,14 +129,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) dice(const __grid_constant
     double* const table = static_cast<double*>(call.piece_results) + part * size;
     double* const sums =
         call.sums_on_chip ? reinterpret_cast<double*>(terms_of(call, PIXELS)) : table;
-    for (int i = threadIdx.x; !GRADIENT && i < OVERLAPS * entries; i += THREADS) sums[i] = 0;
+    for (int i = threadIdx.x; !GRADIENT && i < DICE_FIELDS * entries; i += THREADS) sums[i] = 0;
 
     for (i64 start = begin; start < end; start += PIXELS) {
       const i64 position = start + threadIdx.x / GROUP;
       const int label = position < end ? label_of(call, position) : MASKED;
       if (GRADIENT) {
         write_gradient(call, position, position < end, label,
-                       static_cast<const Real*>(call.table) + sample * size);
+                       static_cast<const Real*>(call.table_gradient) + sample * size);
         continue;
       }
       if (threadIdx.x % GROUP == 0) counted.count_position(call, position, label);

@@ -3,9 +3,12 @@
 // A group of threads takes one pair, and a thread WIDTH adjacent classes at a time. Those move as
 // one vector where they can, and a thread fetches those of ROUNDS rounds before it uses the first.
 // It keeps its first vectors in shared memory for the later passes.
-#include "arrays/transfers.cuh"
-#include "backends/pairs.cuh"
-#include "backends/partition.cuh"
+//
+// Reads:  input, target, mask, sample_weight, class_mask, upstream
+// Writes: summary, values, saved_rows (which a backward pass reads instead), gradient
+#include "include/pairs.cuh"
+#include "include/partition.cuh"
+#include "include/transfers.cuh"
 
 // One row, as a thread sees it.
 struct RowOf {
@@ -39,7 +42,7 @@ struct PairView {
         input(call.input, row, first, end),
         target(call.target, row, first, end) {}
 
-  DEVICE bool fits(int slot) const { return slot < int(call.cache_bytes) / 16; }
+  DEVICE bool fits(int slot) const { return slot < int(call.thread_cache_bytes) / 16; }
 
   DEVICE Vector<> fetch(const RowOf& row, int j, int slot, bool is_first_pass) const {
     const bool is_needed = row.is_vector(j) & (is_first_pass | !fits(slot));
@@ -49,8 +52,7 @@ struct PairView {
   DEVICE void read(const RowOf& row, int j, int slot, bool is_first_pass, Vector<> fetched,
                    Real* out) const {
     if (row.is_vector(j)) {
-      Vector<>& cached =
-          reinterpret_cast<Vector<>*>(shared_memory)[slot * blockDim.x + threadIdx.x];
+      Vector<>& cached = shared_vectors()[slot * blockDim.x + threadIdx.x];
       if (fits(slot) && is_first_pass) cached = fetched;
       if (fits(slot) && !is_first_pass) fetched = cached;
       return fetched.unpack(out);
@@ -102,25 +104,25 @@ struct PairView {
     return found;
   }
 
-  DEVICE Divergences scan_mixture(const PairSlope& slope, Real beta) const {
+  DEVICE Divergences scan_mixture(const PairGradient& pair, Real beta) const {
     Real student = 0, teacher = 0, s;
     for_each(false, [&](int, const Logits<>& x, const Logits<>& y) {
 #pragma unroll
       for (int i = 0; i < WIDTH; i++) {
-        const Divergences terms = slope.from_mixture(x.values[i], y.values[i], beta, s);
+        const Divergences terms = pair.from_mixture(x.values[i], y.values[i], beta, s);
         student += terms.student, teacher += terms.teacher;
       }
     });
     return {group_reduce(student, call.group), group_reduce(teacher, call.group)};
   }
 
-  DEVICE void write_gradient(i64 row, const PairSlope& slope, Real beta, Real gain) const {
+  DEVICE void write_gradient(i64 row, const PairGradient& pair, Real beta, Real grad_factor) const {
     const RowOf out(call.gradient, row, first, end);
-    for_each(has_saved_slopes(call), [&](int j, const Logits<>& x, const Logits<>& y) {
+    for_each(has_saved_rows(call), [&](int j, const Logits<>& x, const Logits<>& y) {
       Real values[WIDTH];
 #pragma unroll
       for (int i = 0; i < WIDTH; i++)
-        values[i] = x.chain(i, gain * slope.at(x.values[i], y.values[i], beta));
+        values[i] = x.chain(i, grad_factor * pair.at(x.values[i], y.values[i], beta));
       if (out.is_vector(j))
         return store_evict_first(out.start + i64(j) * SIZE, Vector<>::pack(values));
 #pragma unroll
@@ -134,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     pairs(const __grid_constant__ Call call) {
   const int group = call.group, groups = blockDim.x / group, lane = threadIdx.x % group;
   const Real beta = parameter_of(call, 1);
-  PairSlope* const saved = static_cast<PairSlope*>(call.slopes);
+  PairGradient* const saved = static_cast<PairGradient*>(call.saved_rows);
   Sums sums = {};
 
   // The groups of a warp shuffle together, so one without work goes along with an empty range.
@@ -146,28 +148,28 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     if (!allowed_classes(call, row, label >= 0, lane, group) && label >= 0) label = BAD;
     const PairView view(call, row, label >= 0, lane);
 
-    PairSlope slope = {};
-    if (has_saved_slopes(call)) {
-      slope = saved[row];
+    PairGradient pair = {};
+    if (has_saved_rows(call)) {
+      pair = saved[row];
     } else {
-      Real loss = slope.conclude(view.scan(), parameter_of(call, 0));
+      Real loss = pair.conclude(view.scan(), parameter_of(call, 0));
       if (PAIRING == JENSEN_SHANNON) {
-        const Divergences found = view.scan_mixture(slope, beta);
-        loss = beta * found.teacher + (1 - beta) * found.student, slope.centre = found.student;
+        const Divergences found = view.scan_mixture(pair, beta);
+        loss = beta * found.teacher + (1 - beta) * found.student, pair.centre = found.student;
       }
       if (has_row && lane == 0 && !call.is_backward) {
         if (loss < 0) loss = 0;  // which only rounding can make it
         loss = label >= 0 ? row_weight(call, row) * loss : label == BAD ? not_a_number() : 0;
         sums.total += loss, sums.count_position(call, row, label);
         if (call.values) static_cast<Real*>(call.values)[row] = loss;
-        if (saved) saved[row] = slope;
+        if (saved) saved[row] = pair;
       }
     }
     if (!GRADIENT || !has_row) continue;
 
     if (label >= 0) {
-      const Real scale = gradient_scale(call) * common_slope(call);
-      view.write_gradient(row, slope, beta,
+      const Real scale = gradient_scale(call) * common_derivative(call);
+      view.write_gradient(row, pair, beta,
                           row_weight(call, row) * scale * real_or(call.upstream, row, Real(1)));
     } else {
       fill_row(locate(call.gradient, row), call.gradient.step, 0, call.classes, lane, group,

@@ -1,7 +1,10 @@
 // The pointwise kernel. Whole 16-byte vectors take the fast path when the layouts allow it; the
 // elements after them, or else all, take the path that reads any operand.
-#include "backends/formulas.cuh"
-#include "backends/summary.cuh"
+//
+// Reads:  input, target, mask, sample_weight, weight, parameter, upstream
+// Writes: summary, values, gradient, second_gradient
+#include "include/formulas.cuh"
+#include "include/summary.cuh"
 
 // A thread adds this many terms in its own type before it moves their sum to float64.
 constexpr int TERMS_PER_SUM = 8;
@@ -27,6 +30,11 @@ struct PointwiseLoop {
   Sums sums = {};
   int counted = 0;  // positions that are kept, and not for bad data in their mask or weight
 
+  // No launch needs both, so the two share their registers.
+  DEVICE Real* second_output() const {
+    return static_cast<Real*>(SECOND_GRADIENT ? call.second_gradient : call.values);
+  }
+
   DEVICE Point evaluate(Real x, Real y, Real first) {
     if (!is_outside_domain(x, y, first)) return formula_of(call, first).at(x, y);
     sums.invalid++;
@@ -34,9 +42,9 @@ struct PointwiseLoop {
   }
 
   // Returns the sum of the losses at `position` and the WIDTH - 1 after it.
-  DEVICE Real vector(i64 position, Real gain) {
-    if (GRADIENT && BY_INDEX) gain = scale * real_or(call.upstream, position, Real(1));
-    Real x[WIDTH] = {}, y[WIDTH] = {}, losses[WIDTH] = {}, slopes[WIDTH] = {}, sum = 0;
+  DEVICE Real vector(i64 position, Real grad_factor) {
+    if (GRADIENT && BY_INDEX) grad_factor = scale * real_or(call.upstream, position, Real(1));
+    Real x[WIDTH] = {}, y[WIDTH] = {}, losses[WIDTH] = {}, grads[WIDTH] = {}, sum = 0;
     u64 kept = mask_bytes(call.mask, position);
     if (kept && call.target.address) {
       vector_at(locate(call.target, position)).unpack(y);
@@ -49,14 +57,14 @@ struct PointwiseLoop {
         if (!u8(kept >> 8 * i)) continue;
         const Point point = evaluate(x[i], y[i], parameter_of(call, 0));
         counted++;
-        sum += losses[i] = SECOND_GRADIENT ? point.second_slope * gain : point.loss;
-        slopes[i] = point.slope * gain;
+        sum += losses[i] = SECOND_GRADIENT ? point.second_grad * grad_factor : point.loss;
+        grads[i] = point.grad * grad_factor;
       }
     }
-    if (GRADIENT) store_vector(locate(call.gradient, position), slopes);
-    if (call.values) {
+    if (GRADIENT) store_vector(locate(call.gradient, position), grads);
+    if (second_output()) {
       constexpr int REALS = 16 / sizeof(Real);
-      char* values = reinterpret_cast<char*>(static_cast<Real*>(call.values) + position);
+      char* values = reinterpret_cast<char*>(second_output() + position);
 #pragma unroll
       for (int i = 0; i < WIDTH; i += REALS, values += 16)
         store_vector<REALS, Plain<Real, FLOAT32>>(values, losses + i);
@@ -82,7 +90,7 @@ struct PointwiseLoop {
   // Returns the weighted loss at `position`.
   DEVICE Real element(i64 position) {
     const Selection selection = select(call, position, call.target.address);
-    Real loss = selection.state == BAD_DATA ? not_a_number() : 0, slope = loss;
+    Real loss = selection.state == BAD_DATA ? not_a_number() : 0, grad = loss;
     if (selection.state == BAD_DATA) sums.count++, sums.invalid++;
     if (selection.state == KEPT) {
       Real weight = sequence_scale(call, position);
@@ -98,15 +106,16 @@ struct PointwiseLoop {
         const Point point =
             evaluate(x, y, real_or(call.parameter, position, parameter_of(call, 0)));
         weight *= uncounted;
-        const Real gain = GRADIENT ? weight * scale * real_or(call.upstream, position, Real(1)) : 0;
-        loss = SECOND_GRADIENT ? point.second_slope * gain : weight * point.loss;
-        slope = point.slope * gain;
+        const Real grad_factor =
+            GRADIENT ? weight * scale * real_or(call.upstream, position, Real(1)) : 0;
+        loss = SECOND_GRADIENT ? point.second_grad * grad_factor : weight * point.loss;
+        grad = point.grad * grad_factor;
       } else if (uncounted != 0) {
-        sums.invalid++, loss = slope = not_a_number();
+        sums.invalid++, loss = grad = not_a_number();
       }
     }
-    if (GRADIENT) store(locate(call.gradient, position), slope);
-    if (call.values) static_cast<Real*>(call.values)[position] = loss;
+    if (GRADIENT) store(locate(call.gradient, position), grad);
+    if (second_output()) second_output()[position] = loss;
     return loss;
   }
 };
@@ -129,8 +138,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     pointwise(const __grid_constant__ Call call) {
   PointwiseLoop loop = {call};
   const i64 vectors = call.vectorised ? call.positions / WIDTH : 0;
-  const Real gain = GRADIENT && vectors ? loop.scale * real_or(call.upstream, 0, Real(1)) : 0;
-  double total = grid_sum(0, vectors, [&](i64 i) { return loop.vector(i * WIDTH, gain); });
+  const Real grad_factor =
+      GRADIENT && vectors ? loop.scale * real_or(call.upstream, 0, Real(1)) : 0;
+  double total = grid_sum(0, vectors, [&](i64 i) { return loop.vector(i * WIDTH, grad_factor); });
   total += grid_sum(vectors * WIDTH, call.positions, [&](i64 i) { return loop.element(i); });
   if (call.is_backward) return;
   const double weight = call.sample_weight.address ? loop.sums.weight : loop.counted;

@@ -1,6 +1,9 @@
 // The general softmax kernel, for every layout and formula: a group of threads takes one row at a
 // time. A group is one thread, a few lanes or a whole block, as the row's length suits.
-#include "backends/row_passes.cuh"
+//
+// Reads:  input, target, mask, sample_weight, class_weight, class_mask, weight, upstream
+// Writes: summary, values, saved_rows (which a backward pass reads instead), gradient
+#include "include/row_passes.cuh"
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_constant__ Call call) {
   const int group = call.group, bits = __popc(group - 1);
@@ -15,27 +18,27 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_cons
     const auto [row, begin, end] = Piece(call, has_row ? first + group_index : 0);
     const int label = has_row ? label_of(call, row) : MASKED;
     RowView view(call, row, label, begin, label >= 0 ? end : begin);
-    if (GRADIENT) view.use_cache(group_index * int(call.cache_bytes), call.cache_bytes);
+    if (GRADIENT) view.use_cache(group_index * int(call.group_cache_bytes), call.group_cache_bytes);
 
     const bool owner = has_row && view.lane == 0;
     view.classes = allowed_classes(call, row, label >= 0, view.lane, group);
-    const Slope slope = has_saved_slopes(call) ? saved_slope(call, row, label)
-                                               : conclude_row(call, row, label, view.scan(), owner,
-                                                              sums, view.classes);
+    const Saved saved = has_saved_rows(call) ? saved_row(call, row, label)
+                                             : conclude_row(call, row, label, view.scan(), owner,
+                                                            sums, view.classes);
     if (!GRADIENT) continue;
 
     group_barrier(group);  // the cache is complete, and the gradient may overwrite the logits
     char* gradient = locate(call.gradient, row);
     view.end = end;
     if (label >= 0 && !PICKS_LABEL)
-      view.write_gradient(gradient, with_gain(call, row, slope, gradient_scale(call)));
+      view.write_gradient(gradient, row_gradient(call, row, saved, gradient_scale(call)));
     else if (has_row)
       fill_row(gradient, call.gradient.step, begin, end, view.lane, group,
                label == BAD ? not_a_number() : 0);
     group_barrier(group);  // the cache is free
     if (PICKS_LABEL && owner && label >= 0)
       store(gradient + label * call.gradient.step,
-            with_gain(call, row, slope, gradient_scale(call)).label);
+            row_gradient(call, row, saved, gradient_scale(call)).at_label);
   }
   if (call.is_backward) return;
   // Counting comes last, because the passes above have no registers to spare for it.

@@ -1,7 +1,10 @@
-// Dice with a sigmoid. The first pass adds up each class's overlaps. The second, with GRADIENT,
-// gets the gradients of those sums in the table.
-#include "backends/by_index.cuh"
-#include "backends/formulas.cuh"
+// Dice with a sigmoid. The first pass adds up each class's TP, FP and FN. The second, with
+// GRADIENT, gets the gradients of those sums.
+//
+// Reads:  input, target, mask, sample_weight; with GRADIENT, table_gradient
+// Writes: summary and piece_results; with GRADIENT, only gradient
+#include "include/by_index.cuh"
+#include "include/formulas.cuh"
 
 struct Observation {
   State state;
@@ -23,7 +26,8 @@ DEVICE Real gradient_at(const Call& call, i64 position) {
   if (state == DROPPED) return 0;
   const i64 sample = u64(position) / u64(call.sequence_length), classes = call.indices;
   const i64 j = u64(position) / u64(call.index_run) % u64(classes);
-  const Real* of = static_cast<const Real*>(call.table) + sample * OVERLAPS * classes + j;
+  const Real* of =
+      static_cast<const Real*>(call.table_gradient) + sample * DICE_FIELDS * classes + j;
   const Real of_yes = y * (of[TP * classes] - of[FN * classes]) + (1 - y) * of[FP * classes];
   const Sigmoids s(x);
   return weight *
@@ -39,14 +43,14 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     return;
   }
   Sums counted = {};
-  sum_by_index<OVERLAPS>(call, [&](i64 position, double* sums) {
+  sum_by_index<DICE_FIELDS>(call, [&](i64 position, double* sums) {
     const auto [state, x, y, weight] = element_at(call, position);
     if (state == DROPPED) return;
     counted.count++, counted.invalid += state == BAD_DATA;
     const Sigmoids s(x);
     sums[TP] += weight * s.yes * y, sums[FP] += weight * s.yes * (1 - y);
     sums[FN] += weight * s.no * y, sums[KEPT_WEIGHT] += weight;
-    sums[CROSS_ENTROPY] += weight * (times(y, s.cost_of_yes) + times(1 - y, s.cost_of_no));
+    sums[CROSS_ENTROPY] += weight * (times(y, s.nll_of_yes) + times(1 - y, s.nll_of_no));
   });
   finish(call, counted);
 }

@@ -1,6 +1,9 @@
 // The forward pass for a few very long rows, which would leave most of the GPU idle. Each block
 // scans one piece of a row, and the last block merges them. `rows` then writes the gradient.
-#include "backends/row_passes.cuh"
+//
+// Reads:  input, target, mask, sample_weight, class_weight, weight
+// Writes: summary, values, saved_rows
+#include "include/row_passes.cuh"
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     split_rows(const __grid_constant__ Call call) {

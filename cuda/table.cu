@@ -1,8 +1,11 @@
 // Adds up the pieces' tables, and takes the small step from those sums to a loss's `results`: the
 // means of `by_axis`, or Dice and its gradient by the sums. cpu/table.py has the same in Python.
-#include "backends/summary.cuh"
+//
+// Reads:  piece_results
+// Writes: table, results, table_gradient
+#include "include/summary.cuh"
 
-constexpr int FIELDS = BY_INDEX ? int(INDEX_FIELDS) : int(OVERLAPS);
+constexpr int FIELDS = BY_INDEX ? int(INDEX_FIELDS) : int(DICE_FIELDS);
 
 // `results` has a plane for each field of a Summary, with `length` entries.
 DEVICE void write_result(const Call& call, i64 entry, i64 length, const Summary& summary) {
@@ -49,12 +52,12 @@ DEVICE bool is_scored(const Call& call, const double* sums, int j) {
   return scored;
 }
 
-// One sample's Dice loss, by a group of threads. It writes the slopes if it is given their `scale`.
+// One sample's Dice loss, by a group of threads. It writes the grads if it is given their `scale`.
 DEVICE Partial dice_of(const Call& call, i64 sample, int group, const double* scale) {
   const double *options = call.parameters, smooth = options[1], cost_weight = options[4];
   const double alpha = options[2], beta = options[3];
   const int lane = threadIdx.x % group, n = call.indices, classes = sample < call.samples ? n : 0;
-  const double* const sums = static_cast<const double*>(call.table) + sample * OVERLAPS * n;
+  const double* const sums = static_cast<const double*>(call.table) + sample * DICE_FIELDS * n;
   const auto missed = [&](int j) {
     return 2 * (alpha * sums[FP * n + j] + beta * sums[FN * n + j]);
   };
@@ -73,14 +76,14 @@ DEVICE Partial dice_of(const Call& call, i64 sample, int group, const double* sc
   const double loss =
       group_reduce(ratios, group) * each + (of_cost ? of_cost * cost : 0) + 0 * kept;
 
-  Real* const slopes = static_cast<Real*>(call.slopes) + sample * OVERLAPS * n;
+  Real* const grads = static_cast<Real*>(call.table_gradient) + sample * DICE_FIELDS * n;
   for (int j = lane; scale && j < classes; j += group) {
     const double share = reciprocal_or_zero(found(j) + missed(j));
-    const double gain = 2 * *scale * each * is_scored(call, sums, j) * share;
-    slopes[TP * n + j] = -gain * (missed(j) * share);
-    slopes[FP * n + j] = alpha * gain * (found(j) * share);
-    slopes[FN * n + j] = beta * gain * (found(j) * share);
-    slopes[CROSS_ENTROPY * n + j] = *scale * of_cost, slopes[KEPT_WEIGHT * n + j] = 0;
+    const double factor = 2 * *scale * each * is_scored(call, sums, j) * share;
+    grads[TP * n + j] = -factor * (missed(j) * share);
+    grads[FP * n + j] = alpha * factor * (found(j) * share);
+    grads[FN * n + j] = beta * factor * (found(j) * share);
+    grads[CROSS_ENTROPY * n + j] = *scale * of_cost, grads[KEPT_WEIGHT * n + j] = 0;
   }
   kept *= each || cost_weight;
   return lane == 0 ? Partial{loss, kept, kept != 0} : Partial{};
@@ -99,7 +102,7 @@ DEVICE void conclude_dice(const Call& call) {
   if (call.table_mean) summary.total *= summary.weight = all.weight;  // so their ratio is the value
   if (threadIdx.x == 0) write_result(call, 0, 1, summary);
   const double scale = summary.scale * call.grad_scale;
-  for (i64 first = 0; call.slopes && first < call.samples; first += groups)
+  for (i64 first = 0; call.table_gradient && first < call.samples; first += groups)
     dice_of(call, first + own, group, &scale);
 }
 

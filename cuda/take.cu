@@ -1,27 +1,30 @@
 // Copies rows in the order of an index, for the linear forms. `Backend.take` has the rules.
-// The record's `input` is the source, its `gradient` the target, and its `upstream` the factor.
-#include "problem/operands.cuh"
+//
+// Reads:  source (rows, columns), index, factor
+// Writes: out (rows, columns)
+#include "include/operands.cuh"
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
-    take(const __grid_constant__ Call call, const i64* index) {
+    take(const __grid_constant__ Operand source, const __grid_constant__ Operand out,
+         const __grid_constant__ Operand factor, const i64* index, i64 rows, i64 columns,
+         int group) {
   constexpr int BATCH = 4;  // loads in flight
-  const int group = call.group, groups = blockDim.x / group;
-  const Real factor = real_or(call.upstream, 0, Real(1));
-  for (i64 row = i64(blockIdx.x) * groups + threadIdx.x / group; row < call.positions;
+  const int groups = blockDim.x / group;
+  const Real scale = real_or(factor, 0, Real(1));
+  for (i64 row = i64(blockIdx.x) * groups + threadIdx.x / group; row < rows;
        row += i64(gridDim.x) * groups) {
-    const i64 from = index ? index[row] : row;
-    const char* const source = locate(call.input, max(from, 0ll));
-    char* const target = locate(call.gradient, row);
-    for (i64 first = threadIdx.x % group; first < call.classes; first += BATCH * group) {
+    const i64 picked = index ? index[row] : row;
+    const char* const from = locate(source, max(picked, 0ll));
+    char* const to = locate(out, row);
+    for (i64 first = threadIdx.x % group; first < columns; first += BATCH * group) {
       u64 bits[BATCH] = {};
 #pragma unroll
       for (i64 k = 0, j = first; k < BATCH; k++, j += group)
-        if (from >= 0 && j < call.classes)
-          bits[k] = load_bits(call.input, source + j * call.input.step);
+        if (picked >= 0 && j < columns) bits[k] = load_bits(source, from + j * source.step);
 #pragma unroll
       for (i64 k = 0, j = first; k < BATCH; k++, j += group) {
-        const Real x = from == BAD ? not_a_number() : as_real(call.input, bits[k]);
-        if (j < call.classes) store(target + j * call.gradient.step, x == 0 ? 0 : x * factor);
+        const Real x = picked == BAD ? not_a_number() : as_real(source, bits[k]);
+        if (j < columns) store(to + j * out.step, x == 0 ? 0 : x * scale);
       }
     }
   }

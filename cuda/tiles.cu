@@ -1,8 +1,11 @@
 // The softmax kernel for short rows that lie side by side, with labels. A row of ten classes is no
 // whole number of vectors, but a tile of many rows is. So a block moves its tile through shared
 // memory in vectors, and there a group of one or a few threads takes each row.
-#include "arrays/transfers.cuh"
-#include "backends/softmax.cuh"
+//
+// Reads:  input, target, mask, sample_weight, class_weight, upstream
+// Writes: summary, values, saved_rows (which a backward pass reads instead), gradient
+#include "include/softmax.cuh"
+#include "include/transfers.cuh"
 
 // Shared memory holds a byte for each row, which says if it is kept, and then the tile.
 struct Tile {
@@ -58,9 +61,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_con
     __syncthreads();
 
     Element* const logits = tile.logits + own * classes;
-    Slope slope;
-    if (has_saved_slopes(call)) {
-      slope = saved_slope(call, row, label);
+    Saved saved;
+    if (has_saved_rows(call)) {
+      saved = saved_row(call, row, label);
     } else {
       Statistics found;
       Real largest = found.maximum;
@@ -72,15 +75,15 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_con
         found.add_below(logit_of(call, logits[j]).values[0], weight_of_class(call, j), j - label);
       }
       found.sum_over_group(group);
-      slope = conclude_row(call, row, label, found, has_row && lane == 0, sums);
+      saved = conclude_row(call, row, label, found, has_row && lane == 0, sums);
     }
     if (!GRADIENT) continue;
 
-    if (label >= 0) slope = with_gain(call, row, slope, scale);
+    const RowGradient grad = label >= 0 ? row_gradient(call, row, saved, scale) : RowGradient{};
     for (int i = lane; has_row && i < classes; i += group) {
       const int j = class_at(i);
       Real x = label == MASKED ? 0 : not_a_number();
-      if (label >= 0) x = slope.at(logit_of(call, logits[j]), weight_of_class(call, j), j == label);
+      if (label >= 0) x = grad.at(logit_of(call, logits[j]), weight_of_class(call, j), j == label);
       logits[j] = Storage::narrow(x);
     }
     __syncthreads();

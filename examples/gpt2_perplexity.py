@@ -20,7 +20,8 @@ def difference_on_the_gpu(logits: torch.Tensor, labels: torch.Tensor) -> float:
     on_cpu = rm.cross_entropy(logits, labels, grad=True)
     on_gpu = rm.cross_entropy(logits.cuda(), labels.cuda(), grad=True)  # cuda/cross_entropy.cu
     in_loss = abs(float(on_gpu) / float(on_cpu) - 1)
-    in_gradient = abs(on_gpu.grad.get() - on_cpu.grad).max() / abs(on_cpu.grad).max()
+    gradient = torch.from_dlpack(on_gpu.grad).cpu().numpy()
+    in_gradient = abs(gradient - on_cpu.grad).max() / abs(on_cpu.grad).max()
     print(f"     on the {torch.cuda.get_device_name()}: {float(on_gpu):.6f}")
     return float(torch.tensor([in_loss, in_gradient]).max())
 

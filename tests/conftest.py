@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: runs only with --all")
+    config.addinivalue_line("markers", "slow: left out of `make test`")
     config.addinivalue_line("markers", "hardware: runs only where there is a real GPU")
 
 
@@ -50,6 +51,7 @@ gpu = _backend_fixture(backends.EMULATED + backends.REAL)
 emulated = _backend_fixture(backends.EMULATED)
 # For what depends on where the arrays live, but not on who compiled the kernels.
 place = _backend_fixture(["cpu", *backends.EMULATED[:1], *backends.REAL[:1]])
+compiled_by_numba = _backend_fixture(["cpu", *backends.EMULATED[1:], *backends.REAL[1:]])
 
 
 @pytest.fixture

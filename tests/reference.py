@@ -43,8 +43,8 @@ def focal_loss(x, y, class_weight, gamma=2.0):
     own = log_p[one_hot]
     miss = -np.expm1(own)
     through_factor = np.where(miss > 0, gamma * miss ** (gamma - 1) * np.exp(own) * own, 0)
-    slope = w * (miss**gamma - through_factor)
-    return -w * miss**gamma * own, slope[:, None] * _softmax_minus(log_p, one_hot)
+    grad = w * (miss**gamma - through_factor)
+    return -w * miss**gamma * own, grad[:, None] * _softmax_minus(log_p, one_hot)
 
 
 def soft_cross_entropy(x, t):
@@ -99,16 +99,16 @@ def transformed(x, scale, cap):
 
 def _on_logits(formula, x, y, allowed, logit_scale=1.0, softcap=None, **options):
     """Each row by itself if there is a class mask, whose excluded classes are deleted."""
-    x, slopes = transformed(x, logit_scale, softcap)
+    x, derivatives = transformed(x, logit_scale, softcap)
     if allowed is None:
         losses, *terms = formula(x, y, **options)
-        return losses, *(term * slopes for term in terms)
+        return losses, *(term * derivatives for term in terms)
     losses, all_terms = np.zeros(len(x)), np.zeros((4, *x.shape))
     for i, own in enumerate(allowed):
         target = y[i, own] if y.ndim > 1 else own[: y[i]].sum()
         chosen = {k: v[own] if k == "class_weight" else v for k, v in options.items()}
         (losses[i],), *terms = formula(x[i, own][None], target[None], **chosen)
-        all_terms[: len(terms), i, own] = np.concatenate(terms) * slopes[i, own]
+        all_terms[: len(terms), i, own] = np.concatenate(terms) * derivatives[i, own]
     return losses, *all_terms
 
 
@@ -177,10 +177,10 @@ def compute(name, input, target=None, *, upstream=1.0, **options):
         scale = 1 / divisor if divisor else 0.0
         value = total / divisor if divisor else empty if np.isfinite(total) else total
 
-    gains = weights * scale * grad_scale * np.broadcast_to(upstream, positions)[kept]
-    gains = gains if axis is None else gains[:, None]
+    factors = weights * scale * grad_scale * np.broadcast_to(upstream, positions)[kept]
+    factors = factors if axis is None else factors[:, None]
     grad, grad_size = np.zeros(x.shape), np.zeros(x.shape)
-    grad[kept], grad_size[kept] = sum(terms) * gains, sum(map(abs, terms)) * abs(gains)
+    grad[kept], grad_size[kept] = sum(terms) * factors, sum(map(abs, terms)) * abs(factors)
     if axis is not None:
         grad, grad_size = np.moveaxis(grad, -1, axis), np.moveaxis(grad_size, -1, axis)
     return SimpleNamespace(

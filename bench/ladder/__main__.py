@@ -14,7 +14,7 @@ from rawmask._arrays.dtypes import FLOAT32
 from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel
 from rawmask._backends.gpu.tuning import SETTINGS
-from rawmask._problem.catalogue import CATALOGUE
+from rawmask._problem.catalogue import CATALOGUE, variant
 from tests.emulator import emulated_gpu, machine_code
 
 SHIPPED = "cross_entropy"
@@ -32,7 +32,9 @@ def program(rung: str) -> Program:
     if rung == SHIPPED:
         settings = [(x.upper(), SETTINGS[rung][x]) for x in ("held", "ahead")]
         macros = ("THREADS", 32), *settings, ("SHIFTED", 0)
-        return cpp.build(Kernel(rung, CATALOGUE["cross_entropy"], FLOAT32, True, macros), 90)
+        return cpp.build(
+            Kernel(rung, variant(CATALOGUE["cross_entropy"]), FLOAT32, True, macros), 90
+        )
     return Program(rung, "cuda", cpp.with_headers(f"{rung}.cu", set(), Path(__file__).parent))
 
 
@@ -103,7 +105,7 @@ def main() -> None:
             "Idea",
             "Bytes moved / input",
             "In 16-byte accesses",
-            "Instructions a logit",
+            "Instructions per logit",
             "Time",
         ]
     ]

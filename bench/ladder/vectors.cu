@@ -26,12 +26,12 @@ extern "C" __global__ void vectors(const float* logits, const int* labels, float
   const float maximum = warp_maximum(own);
   sum = warp_sum(sum * __expf(own - maximum));
   const float factor = scale / sum;
-  const auto slope = [&](float logit, int j) {
+  const auto grad = [&](float logit, int j) {
     return factor * __expf(logit - maximum) - (j == row.label ? scale : 0);
   };
   for (int v = row.lane; v < classes / 4; v += 32) {
     const auto [a, b, c, d] = x[v];
-    g[v] = {slope(a, 4 * v), slope(b, 4 * v + 1), slope(c, 4 * v + 2), slope(d, 4 * v + 3)};
+    g[v] = {grad(a, 4 * v), grad(b, 4 * v + 1), grad(c, 4 * v + 2), grad(d, 4 * v + 3)};
   }
   row.store_loss(maximum, sum);
 }

@@ -1,20 +1,30 @@
 """The device object: all that rawmask asks of a GPU. Only it touches CuPy's driver side."""
 
+from __future__ import annotations
+
 import ctypes
 import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeGuard, cast
 
 import numpy as np
+import numpy.typing as npt
 
 from rawmask._arrays.dtypes import is_float
 from rawmask._arrays.errors import BackendError
 from rawmask._arrays.linker import link_cubin
 
-Array = Any  # a NumPy array or a device array
+if TYPE_CHECKING:
+    from cupy import ndarray as DeviceArray
+    from cupy.cuda import Device, Event, Function, MemoryPointer, Stream
+else:
+    DeviceArray = type("ndarray", (), {"__module__": "cupy"})  # CuPy may be missing
+
+Array: TypeAlias = np.ndarray | DeviceArray
+ArrayLike: TypeAlias = npt.ArrayLike | DeviceArray  # or a Variable, or any DLPack tensor
 
 INSTALL_ADVICE = (
     "Install rawmask with the extra for your driver: pip install '.[cuda13]' or '.[cuda12]'."
@@ -42,15 +52,15 @@ class Program(NamedTuple):
 
 
 class CupyDevice:
-    def __init__(self, cupy: Any) -> None:
-        self.xp, self.cuda, self.array_type = cupy, cupy.cuda, cupy.ndarray
+    def __init__(self, cupy: ModuleType | SimpleNamespace) -> None:
+        self.xp, self.cuda, self.array_type = cast(ModuleType, cupy), cupy.cuda, cupy.ndarray
         self.current = cupy.cuda.runtime.getDevice
         self._properties: dict[int, Properties] = {}
-        self._functions: dict[tuple[int, Program], Any] = {}
-        self._held: deque[tuple[Any, Array]] = deque()  # with the event that frees each
-        self._dropped_in_capture: deque[tuple[Array, list[Any]]] = deque()
+        self._functions: dict[tuple[int, Program], Function] = {}
+        self._held: deque[tuple[Event, DeviceArray]] = deque()  # with the event that frees each
+        self._dropped_in_capture: deque[tuple[DeviceArray, list[Stream]]] = deque()
 
-    def beside(self, array: Array) -> AbstractContextManager[Any]:
+    def device_of(self, array: DeviceArray) -> AbstractContextManager[None] | Device:
         """Make the GPU that holds `array` the current one."""
         return _ALREADY_THERE if array.data.device_id == self.current() else array.device
 
@@ -69,7 +79,7 @@ class CupyDevice:
 
     # Memory
 
-    def upload(self, array: np.ndarray) -> Array:
+    def upload(self, array: np.ndarray) -> DeviceArray:
         """A float type that CuPy lacks, such as float8 or long double, arrives as float64."""
         dtype = array.dtype
         if (
@@ -80,7 +90,7 @@ class CupyDevice:
             array = array.astype(float)
         return self.xp.array(array)
 
-    def read(self, array: Array) -> np.ndarray:
+    def read(self, array: DeviceArray) -> np.ndarray:
         """Copy to the host. This is the only call that waits for the GPU.
 
         It waits for every stream, since an array does not say which one computes it.
@@ -90,11 +100,11 @@ class CupyDevice:
             self.release_finished()
             return array.get()
 
-    def pointer(self, address: int, size: int, owner: object, index: int) -> Any:
+    def pointer(self, address: int, size: int, owner: object, index: int) -> MemoryPointer:
         """To another library's memory, which lives as long as `owner` does."""
         return self.cuda.MemoryPointer(self.cuda.UnownedMemory(address, size, owner, index), 0)
 
-    def hold(self, array: Array, *streams: Any) -> None:
+    def hold(self, array: DeviceArray, *streams: Stream) -> None:
         """Keep `array` until what is now queued on `streams` and on the current one has run."""
         with array.device:
             queues = list({x.ptr: x for x in (*streams, self.cuda.get_current_stream())}.values())
@@ -117,12 +127,12 @@ class CupyDevice:
 
     # Streams
 
-    def is_capturing(self, stream: Any = None) -> bool:
+    def is_capturing(self, stream: Stream | None = None) -> bool:
         """The legacy stream never is, and asking it during another's capture is an error."""
         stream = stream or self.cuda.get_current_stream()
         return stream.ptr > LEGACY_STREAM and stream.is_capturing()
 
-    def stream(self, handle: int) -> Any:
+    def stream(self, handle: int) -> Stream:
         """Another library's stream."""
         protocol = SimpleNamespace(__cuda_stream__=lambda: (0, handle or LEGACY_STREAM))
         return self.cuda.Stream.from_external(protocol)
@@ -139,7 +149,7 @@ class CupyDevice:
     # Work, which is queued on the current stream
 
     def launch(
-        self, program: Program, grid: tuple[int, int, int], arguments: tuple[Any, ...]
+        self, program: Program, grid: tuple[int, int, int], arguments: tuple[object, ...]
     ) -> None:
         """`grid` is the blocks, the threads in each, and its bytes of dynamic shared memory."""
         key = self.current(), program
@@ -147,7 +157,7 @@ class CupyDevice:
         blocks, threads, shared_bytes = grid
         function((blocks,), (threads,), arguments, shared_mem=shared_bytes)
 
-    def _load(self, program: Program) -> Any:
+    def _load(self, program: Program) -> Function:
         properties, driver = self.properties(), self.cuda.driver
         if program.language == "cuda":
             function = self.xp.RawKernel(program.code, program.name, NVRTC_OPTIONS).kernel
@@ -163,7 +173,9 @@ class CupyDevice:
         )
         return function
 
-    def multiply(self, left: Array, right: Array, out: Array, accumulate: bool) -> None:
+    def multiply(
+        self, left: DeviceArray, right: DeviceArray, out: DeviceArray, accumulate: bool
+    ) -> None:
         """`out = left @ right`, or `+=`. Half-precision factors may have a float32 `out`.
 
         Each factor has contiguous rows or columns, and `out` has contiguous rows.
@@ -184,7 +196,7 @@ class CupyDevice:
         )
 
 
-def _for_cublas(matrix: Array) -> tuple[int, int, int, int]:
+def _for_cublas(matrix: DeviceArray) -> tuple[int, int, int, int]:
     """Whether its columns are the contiguous ones; its address, type and leading dimension."""
     (rows, columns), (down, across) = matrix.shape, (x // matrix.itemsize for x in matrix.strides)
     is_transposed = across != 1 and columns > 1
@@ -216,7 +228,7 @@ def working_device() -> CupyDevice:
     return device
 
 
-def _import_cupy() -> Any:
+def _import_cupy() -> ModuleType:
     try:
         import cupy
         from cupy import cuda  # which the empty folder of a removed CuPy lacks
@@ -234,7 +246,7 @@ def _import_cupy() -> Any:
     return cupy
 
 
-def on_device(value: object) -> bool:
+def on_device(value: object) -> TypeGuard[DeviceArray]:
     if _device is not None:
         return isinstance(value, _device.array_type)
     # Nobody can hold a CuPy array without having imported CuPy.

@@ -1,8 +1,9 @@
-"""The exceptions that rawmask adds to Python's own."""
+"""The exceptions that rawmask adds to Python's own, and their messages."""
 
 import inspect
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -19,24 +20,95 @@ class DataError(ValueError):
     __module__ = "rawmask"
 
 
+class BackendError(RuntimeError):
+    """A backend is missing, has no GPU, or cannot reach the arrays."""
+
+    __module__ = "rawmask"
+
+
+class Name(str):
+    """In a Message: the name of an argument or a function."""
+
+
+class Keyword(str):
+    """In a Message: an argument as it is passed, such as `axis=1`."""
+
+    name: str
+    value: object
+
+    def __new__(cls, name: str, value: object = ...) -> Self:
+        shown = "" if value is ... else repr(value) if isinstance(value, str) else str(value)
+        self = super().__new__(cls, f"{name}={shown}")
+        self.name, self.value = name, value
+        return self
+
+
+class Advice(str):
+    """In a Message: advice for a program, and what it is for someone who has only files."""
+
+    for_files: str
+
+    def __new__(cls, text: str, for_files: str = "") -> Self:
+        self = super().__new__(cls, text)
+        self.for_files = for_files
+        return self
+
+
+class Message(str):
+    """Text that keeps its parts, so that the adapter and the command can use their own names."""
+
+    parts: tuple[str, ...]
+
+    def __new__(cls, *parts: str) -> Self:
+        self = super().__new__(cls, "".join(parts))
+        self.parts = tuple(x for part in parts for x in getattr(part, "parts", [part]))
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
+def about(name: str, *parts: str) -> Message:
+    """A message that starts with an argument."""
+    return Message(Name(name), " ", *parts)
+
+
+def either(choices: Iterable[str], joint: str = " or ") -> Message:
+    return Message(*[x for choice in choices for x in (joint, choice)][1:])
+
+
 class Finding(NamedTuple):
     """The argument of a DataError that knows where the bad value is."""
 
     loss: str
     argument: str
     position: tuple[int, ...]
-    value: Any
+    value: object
     expected: str
 
-    def __str__(self) -> str:
+    @property
+    def parts(self) -> tuple[str, ...]:
         where = f"[{', '.join(map(str, self.position))}]" if self.position else ""
-        return f"{self.loss}: {self.argument}{where} is {self.value!s}; expected {self.expected}"
+        found = f"{where} is {self.value!s}; expected "
+        return Message(Name(self.loss), ": ", Name(self.argument), found, self.expected).parts
+
+    def __str__(self) -> str:
+        return "".join(self.parts)
 
 
-class BackendError(RuntimeError):
-    """A backend is missing, has no GPU, or cannot reach the arrays."""
+def parts_of(error: BaseException | Finding | str) -> tuple[str, ...]:
+    message = error.args[0] if isinstance(error, BaseException) and error.args else error
+    return getattr(message, "parts", (str(error),))
 
-    __module__ = "rawmask"
+
+ARGUMENT_ERRORS = (TypeError, ValueError, ShapeError, BackendError)
+
+
+def named(function: str, error: Exception) -> Exception:
+    """Start an argument error's message with the function that raises it."""
+    if type(error) in ARGUMENT_ERRORS:
+        error.args = (Message(Name(function), ": ", *parts_of(error)),)
+    return error
 
 
 def warn(message: str) -> None:
@@ -47,7 +119,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def integer(name: str, value: Any) -> int:
+def integer(name: str, value: object) -> int:
     if type(value) is not int and not isinstance(value, np.integer):
         raise TypeError(f"{name} is {value!r}; expected an integer.")
     return int(value)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rawmask._arrays.device import LEGACY_STREAM, PER_THREAD_STREAM, Array, get_device
+from rawmask._arrays.device import LEGACY_STREAM, PER_THREAD_STREAM, DeviceArray, get_device
 from rawmask._arrays.dtypes import named_dtype
 from rawmask._arrays.errors import BackendError
 
@@ -62,14 +62,14 @@ class Loan:
     kept until they have run, unless `give_back` has made the library's own stream wait for them.
     """
 
-    def __init__(self, value: Any, imported: Array, is_read_only: bool) -> None:
+    def __init__(self, value: Any, imported: DeviceArray, is_read_only: bool) -> None:
         self.value, self.imported, self.is_read_only = value, imported, is_read_only
         with imported.device:
             stream = get_device().cuda.get_current_stream()
         self._hold = weakref.finalize(self, get_device().hold, imported, stream)
         self._hold.atexit = False
 
-    def view(self) -> Array:
+    def view(self) -> DeviceArray:
         device, array = get_device(), self.imported
         pointer = device.pointer(array.data.ptr, array.nbytes, self, array.device.id)
         return device.xp.ndarray(array.shape, array.dtype, pointer, array.strides)

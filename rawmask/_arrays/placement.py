@@ -3,13 +3,14 @@
 import ctypes
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import numpy as np
 
-from rawmask._arrays.device import Array, get_device, on_device
+from rawmask._arrays.device import Array, ArrayLike, DeviceArray, get_device, on_device
 from rawmask._arrays.dtypes import FLOAT64, INTEGERS, DType, is_float, native
-from rawmask._arrays.errors import BackendError
+from rawmask._arrays.errors import BackendError, about
 from rawmask._arrays.foreign import Loan, borrow, is_foreign, refuse_tracer
 
 _ON_THE_HOST = nullcontext()
@@ -18,22 +19,22 @@ _SCALARS = (int, float, complex, np.generic)
 _LITERALS = (*_SCALARS, list, tuple, range)
 
 
-def namespace(array: Array) -> Any:
-    """NumPy, or the device's stand-in for it."""
-    return get_device().xp if on_device(array) else np
+def namespace(array: Array) -> ModuleType:
+    """NumPy or CuPy."""
+    return get_device().xp if type(array) is not np.ndarray and on_device(array) else np
 
 
-def beside(array: Array) -> AbstractContextManager[Any]:
+def device_of(array: Array) -> AbstractContextManager[object]:
     """A context in which new arrays are made where `array` lives."""
     is_on_host = type(array) is np.ndarray or not on_device(array)
-    return _ON_THE_HOST if is_on_host else get_device().beside(array)
+    return _ON_THE_HOST if is_on_host else get_device().device_of(array)
 
 
 def address_of(array: Array) -> int:
     if type(array) is np.ndarray:
         # What NumPy's C macro PyArray_DATA reads. `array.ctypes` takes six times as long.
         return _read_address(id(array) + _DATA_OFFSET).value
-    return array.data.ptr
+    return cast(DeviceArray, array).data.ptr
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -49,11 +50,11 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, _SCALARS)
 
 
-def scalar_beside(neighbour: Array, value: Any, dtype: DType | None = None) -> Array:
-    """A 0-d array where `neighbour` lives. It is filled, so nothing is transferred to a GPU."""
+def scalar_like(like: Array, value: ArrayLike, dtype: DType | None = None) -> Array:
+    """A 0-d array where `like` lives. It is filled, so nothing is transferred to a GPU."""
     scalar = np.asarray(value, dtype)
-    with beside(neighbour):
-        return namespace(neighbour).full((), scalar.item(), scalar.dtype)
+    with device_of(like):
+        return namespace(like).full((), scalar.item(), scalar.dtype)
 
 
 def as_array(value: Any, name: str, loans: dict[str, Loan] | None = None) -> Array:
@@ -91,18 +92,17 @@ def as_arrays(
     for name in placed[1:]:
         here, there = _place(arrays[placed[0]]), _place(arrays[name])
         if here != there:
-            raise BackendError(
-                f"{placed[0]} is on {here} but {name} is on {there}. Arrays are never moved "
-                "unasked: use cupy.asarray or cupy.asnumpy to put them in one place."
-            )
+            advice = "use cupy.asarray or cupy.asnumpy to put them in one place."
+            there = f"is on {there}. Arrays are never moved unasked: {advice}"
+            raise BackendError(about(placed[0], f"is on {here} but ", about(name, there)))
     if on_device(arrays[placed[0]]) if placed else prefer_device:
-        with beside(arrays[placed[0]]) if placed else nullcontext():
+        with device_of(arrays[placed[0]]) if placed else nullcontext():
             for name in values.keys() - placed:
                 arrays[name] = get_device().upload(arrays[name])
     return arrays
 
 
-def are_in_one_place(first: Any, values: Iterable[Any]) -> bool:
+def are_in_one_place(first: DeviceArray, values: Iterable[DeviceArray]) -> bool:
     """Are these plain arrays that lie where `first` does? Then `as_arrays` has nothing to do."""
     kind = type(first)
     if kind is not np.ndarray and not on_device(first):
@@ -119,14 +119,14 @@ def _place(array: Array) -> str:
 
 
 def zeros_like(array: Array) -> Array:
-    with beside(array):
+    with device_of(array):
         return namespace(array).zeros(array.shape, array.dtype)
 
 
 def converted(array: Array, dtype: DType) -> Array:
     """`array.astype(dtype)`, except that broadcast axes stay broadcast."""
     distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    with beside(array):
+    with device_of(array):
         return namespace(array).broadcast_to(distinct.astype(dtype), array.shape)
 
 
@@ -137,6 +137,5 @@ def float_dtype(array: Array, name: str) -> DType:
         return dtype
     if dtype in INTEGERS:
         return FLOAT64
-    raise TypeError(
-        f"{name} has dtype {array.dtype}; expected float16, bfloat16, float32 or float64."
-    )
+    expected = "expected float16, bfloat16, float32 or float64."
+    raise TypeError(about(name, f"has dtype {array.dtype}; {expected}"))

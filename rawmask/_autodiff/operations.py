@@ -1,15 +1,18 @@
 """The tape's operations. Each returns its value, then one pullback for each argument."""
 
+from __future__ import annotations
+
+import inspect
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from rawmask._arrays.device import Array
+from rawmask._arrays.device import Array, ArrayLike
 from rawmask._arrays.dtypes import DType, arithmetic_dtype
 from rawmask._arrays.placement import as_arrays, is_scalar, namespace
 from rawmask._autodiff.recording import operation, widened
@@ -18,35 +21,74 @@ from rawmask._autodiff.variable import Variable, value_of
 arithmetic = operation(widen=True)
 rearrangement = operation(widen=False)
 
+Pullback = Callable[[Array], Array]
+Recorded = tuple[Array, *tuple[Pullback | None, ...]]
+Axes = int | tuple[int, ...] | None
+Operand: TypeAlias = Variable | Any  # or any array; a result is a Variable if an operand is
+Function = TypeVar("Function", bound=Callable[..., object])
+
+_MEANINGS = {
+    "x": "A variable or an array of any shape.",
+    "negative_slope": "The derivative where `x` is not positive.",
+    "axis": "The axis to work along.",
+    "condition": "Booleans. All three arguments are broadcast together.",
+    "a": "The result where the condition holds.",
+    "b": "The result elsewhere.",
+    "arrays": "Variables or arrays.",
+}
+
+
+def documented(function: Function) -> Function:
+    names = inspect.signature(function).parameters
+    arguments = "".join(f"    {name}: {_MEANINGS[name]}\n" for name in names)
+    shape = ", in the shape of `x`" * ("x" in names)
+    result = f"A `Variable` if an argument is one, and otherwise a plain array{shape}."
+    function.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n{arguments}\nReturns:\n    {result}"
+    return function
+
+
+class Elementwise(Protocol):
+    @overload
+    def __call__(self, x: Variable, /) -> Variable: ...
+    @overload
+    def __call__(self, x: ArrayLike, /) -> Array: ...
+
+
+def elementwise(function: Callable[[Array], Recorded]) -> Elementwise:
+    public = documented(arithmetic(function))
+    x = inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY, annotation="Operand")
+    vars(public)["__signature__"] = inspect.Signature([x], return_annotation="Operand")
+    return public
+
 
 @arithmetic
-def add(a: Array, b: Array) -> Any:
+def add(a: Array, b: Array) -> Recorded:
     return a + b, lambda grad: grad, lambda grad: grad
 
 
 @arithmetic
-def subtract(a: Array, b: Array) -> Any:
+def subtract(a: Array, b: Array) -> Recorded:
     return a - b, lambda grad: grad, lambda grad: -grad
 
 
 @arithmetic
-def negative(x: Array) -> Any:
+def negative(x: Array) -> Recorded:
     return -x, lambda grad: -grad
 
 
 @arithmetic
-def multiply(a: Array, b: Array) -> Any:
+def multiply(a: Array, b: Array) -> Recorded:
     return a * b, lambda grad: grad * b, lambda grad: grad * a
 
 
 @arithmetic
-def divide(a: Array, b: Array) -> Any:
+def divide(a: Array, b: Array) -> Recorded:
     ratio = a / b
     return ratio, lambda grad: grad / b, lambda grad: -grad * ratio / b
 
 
 @arithmetic
-def power(base: Array, exponent: Array) -> Any:
+def power(base: Array, exponent: Array) -> Recorded:
     value = base**exponent
     # NumPy would take the logarithm of a uint8 base in float16.
     base, exponent = (
@@ -60,12 +102,12 @@ def power(base: Array, exponent: Array) -> Any:
     )
 
 
-def _log(x: Any) -> Any:
+def _log(x: Array) -> Array | float:
     return namespace(x).log(x) if hasattr(x, "shape") else float(np.log(x))
 
 
 @arithmetic
-def matmul(a: Array, b: Array) -> Any:
+def matmul(a: Array, b: Array) -> Recorded:
     if not (getattr(a, "ndim", 0) and getattr(b, "ndim", 0)):
         raise ValueError("@ needs operands with at least one axis. Use * for a scalar.")
     # As matrices: a vector is a row on the left, and a column on the right.
@@ -92,7 +134,7 @@ def matmul(a: Array, b: Array) -> Any:
 
 
 @arithmetic
-def total(x: Array, *, axis: Any, keepdims: bool, average: bool) -> Any:
+def total(x: Array, *, axis: Axes, keepdims: bool, average: bool) -> Recorded:
     xp, shape = namespace(x), x.shape
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     kept = tuple(1 if index in axes else size for index, size in enumerate(shape))
@@ -101,7 +143,7 @@ def total(x: Array, *, axis: Any, keepdims: bool, average: bool) -> Any:
     return value, lambda grad: xp.broadcast_to(grad.reshape(kept) / max(terms, 1), shape)
 
 
-def _replace(x: Array, bound: Any, beyond: Array) -> Any:
+def _replace(x: Array, bound: Array, beyond: Array) -> Recorded:
     where = namespace(x).where
     return (
         where(beyond, bound, x),
@@ -111,24 +153,24 @@ def _replace(x: Array, bound: Any, beyond: Array) -> Any:
 
 
 @arithmetic
-def at_least(x: Array, bound: Any) -> Any:
+def at_least(x: Array, bound: Array) -> Recorded:
     return _replace(x, bound, x < bound)
 
 
 @arithmetic
-def at_most(x: Array, bound: Any) -> Any:
+def at_most(x: Array, bound: Array) -> Recorded:
     return _replace(x, bound, x > bound)
 
 
-@arithmetic
-def relu(x: Array) -> Any:
+@elementwise
+def relu(x: Array) -> Recorded:
     """`max(x, 0)`. The gradient at 0 is 0."""
     xp = namespace(x)
     return xp.maximum(x, 0), lambda grad: xp.where(x > 0, grad, 0)
 
 
 @arithmetic
-def _leaky_relu(x: Array, slope: Any) -> Any:
+def _leaky_relu(x: Array, slope: Array) -> Recorded:
     where = namespace(x).where
     return (
         where(x > 0, x, slope * x),
@@ -137,20 +179,21 @@ def _leaky_relu(x: Array, slope: Any) -> Any:
     )
 
 
-def leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
+@documented
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Operand:
     """`x` where it is positive, `negative_slope * x` elsewhere."""
     return _leaky_relu(x, negative_slope)
 
 
-@arithmetic
-def tanh(x: Array) -> Any:
+@elementwise
+def tanh(x: Array) -> Recorded:
     """The hyperbolic tangent."""
     value = namespace(x).tanh(x)
     return value, lambda grad: grad * (1 - value * value)
 
 
-@arithmetic
-def sigmoid(x: Array) -> Any:
+@elementwise
+def sigmoid(x: Array) -> Recorded:
     """`1 / (1 + exp(-x))`, without overflow."""
     xp = namespace(x)
     small = xp.exp(-abs(x * 1.0))
@@ -158,40 +201,41 @@ def sigmoid(x: Array) -> Any:
     return value, lambda grad: grad * small / (1 + small) ** 2
 
 
-@arithmetic
-def exp(x: Array) -> Any:
+@elementwise
+def exp(x: Array) -> Recorded:
     """The exponential."""
     value = namespace(x).exp(x)
     return value, lambda grad: grad * value
 
 
-@arithmetic
-def log(x: Array) -> Any:
+@elementwise
+def log(x: Array) -> Recorded:
     """The natural logarithm."""
     return namespace(x).log(x), lambda grad: grad / x
 
 
-@arithmetic
-def sqrt(x: Array) -> Any:
+@elementwise
+def sqrt(x: Array) -> Recorded:
     """The square root."""
     value = namespace(x).sqrt(x)
     return value, lambda grad: grad / (2 * value)
 
 
-@arithmetic
-def absolute(x: Array) -> Any:
+@elementwise
+def absolute(x: Array) -> Recorded:
     """The absolute value. The gradient at 0 is 0."""
     where = namespace(x).where
     return abs(x), lambda grad: grad * where(x > 0, 1, where(x < 0, -1, x))
 
 
-def stop_gradient(x: Any) -> Any:
+@documented
+def stop_gradient(x: Operand) -> Operand:
     """The same value as a constant: a variable off the tape, or for a plain array that array."""
     return Variable(x.value) if isinstance(x, Variable) else x
 
 
 @arithmetic
-def largest(x: Array, *, axis: Any, keepdims: bool) -> Any:
+def largest(x: Array, *, axis: Axes, keepdims: bool) -> Recorded:
     top = x.max(axis=axis, keepdims=True)
 
     def pullback(grad: Array) -> Array:
@@ -203,7 +247,7 @@ def largest(x: Array, *, axis: Any, keepdims: bool) -> Any:
 
 
 @arithmetic
-def _softmax(x: Array, *, axis: int, in_logs: bool) -> Any:
+def _softmax(x: Array, *, axis: int, in_logs: bool) -> Recorded:
     xp, x = namespace(x), x * 1.0
     shifted = x - x.max(axis=axis, keepdims=True)
     terms = xp.exp(shifted)
@@ -218,18 +262,20 @@ def _softmax(x: Array, *, axis: int, in_logs: bool) -> Any:
     return shifted - xp.log(total) if in_logs else p, pullback
 
 
-def softmax(x: Any, axis: int = -1) -> Any:
+@documented
+def softmax(x: Operand, axis: int = -1) -> Operand:
     """`exp(x)`, over its sum along `axis`."""
     return _softmax(x, axis=axis, in_logs=False)
 
 
-def log_softmax(x: Any, axis: int = -1) -> Any:
+@documented
+def log_softmax(x: Operand, axis: int = -1) -> Operand:
     """The logarithm of `softmax`, without its underflow."""
     return _softmax(x, axis=axis, in_logs=True)
 
 
 @arithmetic
-def _where(condition: Array, a: Any, b: Any) -> Any:
+def _where(condition: Array, a: Array, b: Array) -> Recorded:
     select = namespace(condition).where
     condition = condition if condition.dtype.kind == "b" else condition != 0
     return (
@@ -240,7 +286,8 @@ def _where(condition: Array, a: Any, b: Any) -> Any:
     )
 
 
-def where(condition: Any, a: Any, b: Any) -> Any:
+@documented
+def where(condition: ArrayLike, a: ArrayLike, b: ArrayLike) -> Operand:
     """`a` where `condition` holds, `b` elsewhere. The condition is never differentiated."""
     condition = value_of(condition)
     if is_scalar(condition):
@@ -249,25 +296,25 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 
 @rearrangement
-def astype(x: Array, *, dtype: DType) -> Any:
+def astype(x: Array, *, dtype: DType) -> Recorded:
     return x.astype(dtype), lambda grad: grad
 
 
 @rearrangement
-def reshape(x: Array, *, shape: Any) -> Any:
+def reshape(x: Array, *, shape: Sequence[int]) -> Recorded:
     original = x.shape
     return x.reshape(shape), lambda grad: grad.reshape(original)
 
 
 @rearrangement
-def transpose(x: Array, *, axes: Any) -> Any:
+def transpose(x: Array, *, axes: Sequence[int] | None) -> Recorded:
     order = normalize_axis_tuple(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     inverse = tuple(order.index(axis) for axis in range(len(order)))
     return x.transpose(order), lambda grad: grad.transpose(inverse)
 
 
 @rearrangement
-def take(x: Array, *, index: Any) -> Any:
+def take(x: Array, *, index: object) -> Recorded:
     xp, shape, dtype = namespace(x), x.shape, arithmetic_dtype(x.dtype)
     index = tuple(_index_part(x, part) for part in (index if type(index) is tuple else (index,)))
 
@@ -306,12 +353,12 @@ def _joined(arrays: Sequence[Array], axis: int) -> Array:
     return xp.concatenate(arrays, axis)
 
 
-def _cut(axis: int, part: int | slice) -> Any:
+def _cut(axis: int, part: int | slice) -> Pullback:
     return lambda grad: grad[(*[slice(None)] * axis, part)]
 
 
 @rearrangement
-def _stack(*arrays: Array, axis: int) -> Any:
+def _stack(*arrays: Array, axis: int) -> Recorded:
     axis = normalize_axis_index(axis, arrays[0].ndim + 1)
     if len({x.shape for x in arrays}) > 1:
         raise ValueError("stack: all input arrays must have the same shape.")
@@ -320,24 +367,26 @@ def _stack(*arrays: Array, axis: int) -> Any:
 
 
 @rearrangement
-def _concatenate(*arrays: Array, axis: int) -> Any:
+def _concatenate(*arrays: Array, axis: int) -> Recorded:
     value = _joined(arrays, axis)
     axis = normalize_axis_index(axis, value.ndim)
     edges = itertools.accumulate((x.shape[axis] for x in arrays), initial=0)
     return value, *(_cut(axis, slice(*pair)) for pair in itertools.pairwise(edges))
 
 
-def _at_least_one(arrays: Iterable[Any], name: str) -> list[Any]:
+def _at_least_one(arrays: Iterable[ArrayLike], name: str) -> list[ArrayLike]:
     if not (arrays := list(arrays)):
         raise ValueError(f"{name} needs at least one array.")
     return arrays
 
 
-def stack(arrays: Iterable[Any], axis: int = 0) -> Any:
+@documented
+def stack(arrays: Iterable[ArrayLike], axis: int = 0) -> Operand:
     """Join arrays of one shape along a new axis."""
     return _stack(*_at_least_one(arrays, "stack"), axis=axis)
 
 
-def concatenate(arrays: Iterable[Any], axis: int = 0) -> Any:
+@documented
+def concatenate(arrays: Iterable[ArrayLike], axis: int = 0) -> Operand:
     """Join arrays along an axis that they have."""
     return _concatenate(*_at_least_one(arrays, "concatenate"), axis=axis)

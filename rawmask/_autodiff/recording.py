@@ -12,10 +12,10 @@ from rawmask._arrays.errors import ShapeError
 from rawmask._arrays.placement import (
     as_array,
     as_arrays,
-    beside,
+    device_of,
     is_scalar,
     namespace,
-    scalar_beside,
+    scalar_like,
 )
 from rawmask._autodiff.tape import Backward, new_node
 from rawmask._autodiff.variable import Variable, is_watched, value_of
@@ -30,10 +30,10 @@ def operation(*, widen: bool) -> Callable[[Callable[..., Any]], Callable[..., An
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
-        def apply(*inputs: Any, **settings: Any) -> Any:
+        def apply(*inputs: Any, **settings: object) -> Any:
             operands = _operands(inputs, keeps_numbers=widen)
             arrays = [x for x in operands if hasattr(x, "shape")]
-            with beside(arrays[0]):
+            with device_of(arrays[0]):
                 arguments = map(widened, operands) if widen else operands
                 value, *pullbacks = function(*arguments, **settings)
                 value = namespace(arrays[0]).asarray(value)
@@ -58,9 +58,14 @@ def operation(*, widen: bool) -> Callable[[Callable[..., Any]], Callable[..., An
 def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a tape operation of a function that returns `(output, backward)`.
 
-    The function gets plain arrays. `backward(grad)` may write to `grad`, and returns one
-    gradient for each positional argument: a tuple, bare if there is one, None for none.
+    Args:
+        function: It gets plain arrays. `backward(grad)` may write to `grad`, and returns a gradient
+            of each positional argument's shape: a tuple, bare if there is one, None for none.
 
+    Returns:
+        A function that also takes variables.
+
+    Example:
         @rm.primitive
         def square(x):
             return x * x, lambda grad: 2 * x * grad
@@ -68,7 +73,7 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     name = getattr(function, "__name__", repr(function))
 
     @functools.wraps(function)
-    def apply(*inputs: Any, **settings: Any) -> Any:
+    def apply(*inputs: Any, **settings: object) -> Any:
         if any(map(is_watched, settings.values())):
             raise TypeError(
                 f"{name}: only positional arguments are differentiated. "
@@ -101,10 +106,10 @@ def _operands(inputs: Sequence[Any], keeps_numbers: bool) -> list[Any]:
         return plain
     values = {f"operand {index}": x for index, x in enumerate(plain)}
     arrays = as_arrays({name: x for name, x in values.items() if not is_scalar(x)} or values)
-    neighbour = next(iter(arrays.values()))
+    like = next(iter(arrays.values()))
     for name in values.keys() - arrays.keys():
         if isinstance(values[name], np.generic) or not keeps_numbers:
-            arrays[name] = scalar_beside(neighbour, values[name])
+            arrays[name] = scalar_like(like, values[name])
     return list((values | arrays).values())
 
 

@@ -7,21 +7,22 @@ So a computation's memory goes when its last variable does, without the cycle co
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import overload
 
-from rawmask._arrays.device import Array
+from rawmask._arrays.device import Array, ArrayLike
 from rawmask._arrays.dtypes import DType, arithmetic_dtype, is_float
 from rawmask._arrays.errors import ShapeError
 from rawmask._arrays.placement import (
     as_array,
     as_arrays,
-    beside,
+    device_of,
     float_dtype,
     is_scalar,
     namespace,
-    scalar_beside,
+    scalar_like,
     zeros_like,
 )
 from rawmask._autodiff.variable import Variable, value_of
@@ -40,16 +41,18 @@ class Node:
     birth: int = field(default_factory=itertools.count().__next__)
 
 
-def new_node(inputs: Sequence[Any], dtype: DType, backward: Backward) -> Node | None:
+def new_node(inputs: Sequence[object], dtype: DType, backward: Backward) -> Node | None:
     """The node for a value computed from `inputs`; None if none of them is on a tape."""
-    parents = tuple(x._node if isinstance(x, Variable) else None for x in inputs)
-    tapes = {parent.tape for parent in parents if parent}
-    if len(tapes) > 1:
-        raise ValueError(
-            "These variables are on different tapes. Watch them all with one Tape, "
-            "or pass variable.value for those that are constants here."
-        )
-    return Node(tapes.pop(), dtype, parents, backward) if tapes else None
+    tape, parents = None, []
+    for x in inputs:
+        parents.append(parent := x._node if isinstance(x, Variable) else None)
+        if parent and tape and parent.tape is not tape:
+            raise ValueError(
+                "These variables are on different tapes. Watch them all with one Tape, "
+                "or pass variable.value for those that are constants here."
+            )
+        tape = parent.tape if parent else tape
+    return Node(tape, dtype, tuple(parents), backward) if tape else None
 
 
 class Tape:
@@ -58,38 +61,63 @@ class Tape:
     It copies nothing: leave the arrays that it saw unchanged until the last `gradient`.
     """
 
-    def watch(self, array: Any) -> Variable:
-        """A variable for `array`. Numbers, lists and integer arrays become float64."""
+    def watch(self, array: ArrayLike) -> Variable:
+        """Start to record what is computed from an array.
+
+        Args:
+            array: An array of any shape. Numbers, lists and integer arrays become float64.
+
+        Returns:
+            A variable with that value.
+        """
         if isinstance(array, Variable):
             if array._node:
                 raise ValueError("watch: this variable is on a tape already. Pass its .value.")
             array = array.value
         array = as_array(array, "the watched array")
         if not is_float(array.dtype):
-            with beside(array):
+            with device_of(array):
                 array = array.astype(float_dtype(array, "the watched array"))
         return Variable(array, Node(self, array.dtype))
 
-    def gradient(self, output: Variable, variables: Any, upstream: Any = None) -> Any:
-        """d output / d variable: one array for one variable, a list for several.
+    @overload
+    def gradient(
+        self, output: Variable, variables: Variable, upstream: ArrayLike | None = None
+    ) -> Array: ...
+    @overload
+    def gradient(
+        self, output: Variable, variables: Sequence[Variable], upstream: ArrayLike | None = None
+    ) -> list[Array]: ...
+    def gradient(
+        self,
+        output: Variable,
+        variables: Variable | Sequence[Variable],
+        upstream: ArrayLike | None = None,
+    ) -> Array | list[Array]:
+        """d output / d variable.
 
-        `upstream` is the gradient that arrives at `output`; a scalar output defaults to 1.
+        Args:
+            output: A variable that was computed from what this tape watches.
+            variables: One variable on this tape, or several.
+            upstream: The gradient that arrives at `output`, in its shape. For a scalar it is 1.
+
+        Returns:
+            An array of the variable's shape and dtype, or a list of them for several.
         """
-        if isinstance(variables, Variable):
-            return self.gradient(output, [variables], upstream)[0]
-        variables = list(variables)
+        listed = [variables] if isinstance(variables, Variable) else list(variables)
         root = self._node_of(output, "the output")
-        wanted = [self._node_of(x, f"variable {index}") for index, x in enumerate(variables)]
-        with beside(output.value):
+        wanted = [self._node_of(x, f"variable {index}") for index, x in enumerate(listed)]
+        with device_of(output.value):
             seed = _seed(output, upstream)
             found = _backpropagate(root, seed, set(wanted))
-            claimed = {id(_owner(seed))}
-            return [
+            claimed = {id(seed if seed.base is None else seed.base)}
+            gradients = [
                 _unshared(found[node], claimed) if node in found else zeros_like(x.value)
-                for x, node in zip(variables, wanted, strict=True)
+                for x, node in zip(listed, wanted, strict=True)
             ]
+        return gradients[0] if isinstance(variables, Variable) else gradients
 
-    def _node_of(self, variable: Any, name: str) -> Node:
+    def _node_of(self, variable: object, name: str) -> Node:
         if isinstance(variable, Variable) and variable._node and variable._node.tape is self:
             return variable._node
         raise ValueError(
@@ -98,17 +126,17 @@ class Tape:
         )
 
 
-def _seed(output: Variable, upstream: Any) -> Array:
+def _seed(output: Variable, upstream: ArrayLike | None) -> Array:
     if upstream is None:
-        if output.shape != ():
+        if output.value.shape != ():
             raise ValueError(
                 f"gradient: the output has shape {output.shape}, so it needs upstream=, "
                 "an array of that shape. Or reduce it to a scalar first."
             )
-        upstream = 1
+        return namespace(output.value).full((), 1, output.value.dtype)
     upstream = value_of(upstream)
     if is_scalar(upstream):
-        upstream = scalar_beside(output.value, upstream, output.dtype)
+        upstream = scalar_like(output.value, upstream, output.dtype)
     upstream = as_arrays({"output": output.value, "upstream": upstream})["upstream"]
     if upstream.shape != output.shape:
         raise ShapeError(
@@ -144,19 +172,14 @@ def _youngest_first(root: Node) -> list[Node]:
             if parent and parent not in seen:
                 seen.add(parent)
                 stack.append(parent)
-    return sorted(seen, key=lambda node: -node.birth)
-
-
-def _owner(array: Array) -> Array:
-    return array if array.base is None else array.base
+    return sorted(seen, key=operator.attrgetter("birth"), reverse=True)
 
 
 def _unshared(gradient: Array, claimed: set[int]) -> Array:
     """`gradient`, copied if writing to it could change another one, or itself twice."""
-    owner = _owner(gradient)
-    repeats = any(
-        n > 1 and not stride for n, stride in zip(gradient.shape, gradient.strides, strict=True)
-    )
+    owner = gradient if gradient.base is None else gradient.base
+    axes = zip(gradient.shape, gradient.strides, strict=True)
+    repeats = 0 in gradient.strides and any(n > 1 and not stride for n, stride in axes)
     if id(owner) in claimed or repeats or not getattr(gradient.flags, "writeable", True):
         return gradient.copy()
     claimed.add(id(owner))

@@ -9,7 +9,7 @@ import numpy as np
 
 from rawmask._arrays.device import Array
 from rawmask._arrays.errors import integer, warn
-from rawmask._arrays.placement import as_array, as_arrays, beside, to_host, zeros_like
+from rawmask._arrays.placement import as_array, as_arrays, device_of, to_host, zeros_like
 from rawmask._autodiff.tape import Tape
 from rawmask._autodiff.variable import Variable, is_watched, value_of
 
@@ -19,9 +19,13 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """Wrap `fn`, which returns a scalar, so that it returns `(value, gradient)`.
 
-    `argnums` picks the positional arguments to differentiate. Each is an array, or a list,
-    tuple or dict of them, and its gradient has the same structure. With `has_aux`, `fn` returns
-    `(value, aux)` and the wrapper `((value, aux), gradient)`.
+    Args:
+        fn: A function of arrays, or of lists, tuples and dicts of them.
+        argnums: The positional argument to differentiate, or several.
+        has_aux: `fn` returns `(value, aux)`, and then the wrapper `((value, aux), gradient)`.
+
+    Returns:
+        The wrapper. Each gradient has its argument's structure and shapes.
     """
     single = np.ndim(argnums) == 0
     chosen = [integer("argnums", index) for index in np.atleast_1d(argnums).tolist()]
@@ -54,8 +58,14 @@ def value_and_grad(
 def check_grad(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4, atol: float = 1e-6) -> None:
     """Compare the gradient of `fn`'s first argument with central differences in float64.
 
-    Raises AssertionError with the worst element. An output that is not a scalar is projected
-    on a fixed random direction.
+    Args:
+        fn: A function of `args`. An output that is no scalar is projected on a random direction.
+        *args: The arguments. The first is an array of any shape, or a list or dict of them.
+        rtol: The relative tolerance of each element.
+        atol: Its absolute tolerance.
+
+    Raises:
+        AssertionError: It names the worst element.
     """
     if not args:
         raise TypeError("check_grad needs the argument to differentiate: check_grad(fn, x).")
@@ -70,13 +80,13 @@ def check_grad(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4, atol: flo
             return output
         direction = np.random.default_rng(0).normal(size=output.shape).tolist()
         direction = as_arrays({"output": value_of(output), "direction": direction})["direction"]
-        with beside(direction):
+        with device_of(direction):
             return (output * direction).sum()
 
     gradients = _leaves(value_and_grad(scalar)(point)[1])
     for number, (leaf, gradient) in enumerate(zip(_leaves(point), gradients, strict=True)):
         # Watched, so that `fn` sees the same type as when it was differentiated.
-        with beside(leaf):
+        with device_of(leaf):
             expected = _differences(lambda: float(scalar(_map(Tape().watch, point))), leaf)
         actual = to_host(gradient)
         excess = np.nan_to_num(abs(actual - expected) - rtol * abs(expected) - atol, nan=np.inf)
@@ -89,26 +99,26 @@ def check_grad(fn: Callable[..., Any], *args: Any, rtol: float = 1e-4, atol: flo
             )
 
 
-def _in_float64(x: Any) -> Array:
+def _in_float64(x: object) -> Array:
     array = as_array(value_of(x), "the argument")
-    with beside(array):
+    with device_of(array):
         return array.astype(np.float64)
 
 
 def _differences(evaluate: Callable[[], float], x: Array) -> np.ndarray:
-    """The slope of `evaluate` along each element of `x`, which it reads."""
-    slopes = np.zeros(x.shape)
+    """The derivative of `evaluate` along each element of `x`, which it reads."""
+    derivatives = np.zeros(x.shape)
     for index, centre in np.ndenumerate(to_host(x).copy()):
         step = 1e-6 * max(1.0, abs(centre)) if np.isfinite(centre) else 1.0
         x[index] = centre + step
         above = evaluate()
         x[index] = centre - step
-        slopes[index] = (above - evaluate()) / (2 * step)
+        derivatives[index] = (above - evaluate()) / (2 * step)
         x[index] = centre
-    return slopes
+    return derivatives
 
 
-def _scalar_variable(output: Any) -> Variable:
+def _scalar_variable(output: object) -> Variable:
     if isinstance(output, tuple | list | dict):
         raise TypeError(
             f"The function returned a {type(output).__name__}; expected a scalar. "

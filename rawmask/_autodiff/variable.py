@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_index
 
-from rawmask._arrays.device import Array, on_device
+from rawmask._arrays.device import Array, ArrayLike, on_device
 from rawmask._arrays.dtypes import DType
 from rawmask._arrays.foreign import is_foreign
-from rawmask._arrays.placement import as_arrays, beside, to_host
+from rawmask._arrays.placement import as_arrays, device_of, to_host
 
 if TYPE_CHECKING:
     from rawmask._autodiff.tape import Node
 
 
+Operator = Callable[["Variable", ArrayLike], "Variable"]
+
+
 @functools.cache
-def _operations() -> Any:
+def _operations() -> ModuleType:
     from rawmask._autodiff import operations as _operations  # which imports this module
 
     return _operations
 
 
-def _binary(name: str) -> tuple[Callable[[Any, Any], Variable], Callable[[Any, Any], Variable]]:
+def _binary(name: str) -> tuple[Operator, Operator]:
     """An operator's two methods: with the variable on the left, and on the right."""
     return (
         lambda self, other: getattr(_operations(), name)(self, other),
@@ -35,10 +40,10 @@ def _binary(name: str) -> tuple[Callable[[Any, Any], Variable], Callable[[Any, A
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
-    def method(self: Variable, other: Any) -> Array:
+    def method(self: Variable, other: ArrayLike) -> Array:
         if isinstance(other, list | tuple | range) or is_foreign(other):  # CuPy takes none of these
             other = as_arrays({"the variable": self.value, "the other": other})["the other"]
-        with beside(self.value):
+        with device_of(self.value):
             return compare(self.value, value_of(other))
 
     return method
@@ -53,7 +58,11 @@ def is_watched(x: object) -> bool:
 
 
 class Variable:
-    """An array whose history a `Tape` can differentiate. `.value` is the plain array."""
+    """An array whose history a `Tape` can differentiate. `Tape.watch` makes one.
+
+    Args:
+        value: The plain array, of any shape. It stays available as `.value`.
+    """
 
     __module__ = "rawmask"
     __array_ufunc__ = None  # makes NumPy and CuPy leave `array + variable` to __radd__
@@ -92,7 +101,7 @@ class Variable:
         numbers = np.array2string(self.value, threshold=20, separator=", ")
         return f"{numbers}, shape={self.shape}, dtype={self.dtype}"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"value": self.value, "_node": None}  # a copy is off the tape
 
     __add__, __radd__ = _binary("add")
@@ -112,7 +121,7 @@ class Variable:
     def __abs__(self) -> Variable:
         return _operations().absolute(self)
 
-    def __getitem__(self, index: Any) -> Variable:
+    def __getitem__(self, index: object) -> Variable:
         return _operations().take(self, index=index)
 
     def __len__(self) -> int:
@@ -125,7 +134,7 @@ class Variable:
     def T(self) -> Variable:
         return self.transpose()
 
-    def transpose(self, *axes: Any) -> Variable:
+    def transpose(self, *axes: int | Sequence[int]) -> Variable:
         return _operations().transpose(self, axes=_one_or_many(axes) if axes else None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Variable:
@@ -134,34 +143,36 @@ class Variable:
         axes[first], axes[second] = second, first
         return self.transpose(axes)
 
-    def reshape(self, *shape: Any) -> Variable:
+    def reshape(self, *shape: int | Sequence[int]) -> Variable:
         return _operations().reshape(self, shape=_one_or_many(shape))
 
-    def sum(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    def sum(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Variable:
         return _operations().total(self, axis=axis, keepdims=keepdims, average=False)
 
-    def mean(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    def mean(
+        self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False
+    ) -> Variable:
         return _operations().total(self, axis=axis, keepdims=keepdims, average=True)
 
-    def max(self, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    def max(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Variable:
         """Equal maxima share the gradient evenly."""
         return _operations().largest(self, axis=axis, keepdims=keepdims)
 
-    def astype(self, dtype: Any) -> Variable:
+    def astype(self, dtype: npt.DTypeLike) -> Variable:
         return _operations().astype(self, dtype=np.dtype(dtype))
 
-    def clip(self, min: Any = None, max: Any = None) -> Variable:
+    def clip(self, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Variable:
         """The gradient passes where `min <= x <= max`."""
         clipped = self if min is None else _operations().at_least(self, min)
         return clipped if max is None else _operations().at_most(clipped, max)
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
             "Converting a Variable to an array would lose its gradient. "
             "Use variable.value if that is what you want."
         )
 
-    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
+    def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
         raise TypeError(
             f"numpy.{function.__name__} would lose a Variable's gradient. Use the variable's "
             "methods, rawmask's functions or rm.primitive, or pass variable.value."
@@ -173,7 +184,7 @@ class Variable:
         )
 
 
-def _one_or_many(arguments: tuple[Any, ...]) -> Any:
+def _one_or_many(arguments: tuple[object, ...]) -> object:
     """Accept both `f(2, 3)` and `f((2, 3))`, as NumPy's methods do."""
     if len(arguments) == 1 and not isinstance(arguments[0], int | np.integer):
         return arguments[0]

@@ -7,7 +7,7 @@ import platform
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -20,6 +20,7 @@ from rawmask._cli.stored import FileError
 from rawmask._cli.wording import flag, in_flags, printable
 from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Parameter
 from rawmask._problem.options import BACKENDS, REDUCTIONS
+from rawmask._problem.record import PARAMETER_ARRAYS
 
 LOSSES = tuple(CATALOGUE)
 _NONE = "none"  # as a flag's value
@@ -30,7 +31,7 @@ _NO_VALUE = object()  # what that gives, since None means that a flag is absent
 class _Name(click.Choice):
     """A choice in which hyphens and underscores are the same."""
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
         spellings = {choice.replace("-", "_"): choice for choice in self.choices}
         return super().convert(spellings.get(value.replace("-", "_"), value), param, ctx)
 
@@ -42,7 +43,7 @@ def _number(text: str) -> float:
         return float(text)
 
 
-def _numbers(context: Any, parameter: Any, texts: tuple[str, ...]) -> Any:
+def _numbers(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> object:
     parts = [part for text in texts for part in text.split(",")]
     try:
         return tuple(_number(part) for part in parts if part.lower() != _NONE) if parts else None
@@ -52,13 +53,13 @@ def _numbers(context: Any, parameter: Any, texts: tuple[str, ...]) -> Any:
         ) from None
 
 
-def _parameter_flags(command: Any) -> Any:
+def _parameter_flags(command: Callable[..., None]) -> Callable[..., None]:
     """A flag for each parameter in the catalogue."""
     for name, parameter in reversed(PARAMETERS.items()):
         if isinstance(parameter.default, bool):
             add = click.option(f"{flag(name)}/--no-{flag(name)[2:]}", default=None)
         else:
-            metavar = f"X{'|none' * parameter.allows_none}{'|FILE' * parameter.allows_array}"
+            metavar = "X" + "|none" * parameter.allows_none + "|FILE" * (name in PARAMETER_ARRAYS)
             add = click.option(
                 flag(name), callback=functools.partial(_parameter_value, parameter), metavar=metavar
             )
@@ -66,7 +67,9 @@ def _parameter_flags(command: Any) -> Any:
     return command
 
 
-def _parameter_value(parameter: Parameter, context: Any, option: Any, text: str | None) -> Any:
+def _parameter_value(
+    parameter: Parameter, context: click.Context, option: click.Parameter, text: str | None
+) -> object:
     if text is None:
         return None
     if parameter.allows_none and text.lower() == _NONE:
@@ -74,7 +77,7 @@ def _parameter_value(parameter: Parameter, context: Any, option: Any, text: str 
     try:
         return float(text)
     except ValueError:
-        if parameter.allows_array:
+        if parameter.name in PARAMETER_ARRAYS:
             return text
         raise click.BadParameter(f"{text!r} is not a number.") from None
 
@@ -169,7 +172,7 @@ def main() -> None:
 @click.option("--per-position", metavar="FILE.npy", help="Save the unreduced losses.")
 @click.option("--backend", type=_Name(BACKENDS), help="[default: cupy if there is a GPU]")
 @click.option("--json", is_flag=True, help="Print one JSON object.")
-def evaluate(loss: str, **flags: Any) -> None:
+def evaluate(loss: str, **flags: object) -> None:
     """Score saved predictions of any size.
 
     INPUT, TARGET and each FILE are .npy, .npz, .safetensors or .pt. FILE:KEY picks one of several

@@ -23,7 +23,7 @@ from rawmask._cli.scoring import Scorer
 from rawmask._cli.shards import Shards, expand
 from rawmask._cli.stored import FileError, StoredArray
 from rawmask._cli.wording import flag, in_flags
-from rawmask._losses import tables
+from rawmask._problem.call import with_table
 from rawmask._problem.catalogue import CATALOGUE, Formula, task_for
 from rawmask._problem.options import ALL_OPTIONS, check_options
 from rawmask._problem.record import PARAMETER_ARRAYS
@@ -59,7 +59,7 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
     settings = check_options(reducing | {"grad": "grad" in paths}, ALL_OPTIONS, {})
     files = {name: x for name, x in flags.items() if isinstance(x, str)}
     parameters = {name: x for name, x in flags.items() if name not in files}
-    tables.checked(task := task_for(formula, parameters), settings, False)
+    task = with_table(task_for(formula, parameters), settings, "denominator" in reducing)
 
     with (
         contextlib.ExitStack() as cleanup,
@@ -84,7 +84,7 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
         parameters |= _read_whole(whole, shards)
 
         outputs = _open_outputs(paths, shards, formula, cleanup)
-        passes = 1 + ("grad" in paths and (formula.has_overlaps or "by_axis" in reducing))
+        passes = 1 + ("grad" in paths and bool(task.table))
         with click.progressbar(
             length=passes * shards.blocks, file=sys.stderr, hidden=not sys.stderr.isatty()
         ) as bar:
@@ -92,24 +92,24 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
             job = Job(
                 loss, shards, parameters, labels, backend, outputs, functools.partial(bar.update, 1)
             )
-            score = Scorer(job, **reducing).run()
+            score = Scorer(job, task, settings).run()
         for output in outputs.values():
             output.complete()
         for output in outputs.values():
             output.publish()
         for message in dict.fromkeys(
-            str(x.message).split(": ", 1)[-1] for x in caught if x.category is UserWarning
+            in_flags(x.message) for x in caught if x.category is UserWarning
         ):
-            warn(in_flags(message))
+            warn(message.split(": ", 1)[-1])
         report(job, score, as_json)
 
 
 def _check_flags(loss: str, flags: dict[str, Any], paths: dict[str, str]) -> None:
     formula, own = CATALOGUE[loss], parameters_of(loss)
     accepted = {*own, *OF_BOTH_STEPS, "per_position"}
-    if "options" in own:
-        accepted |= ALL_OPTIONS - {"by_axis"} if "linear_weight" in own else ALL_OPTIONS
-    if formula.has_overlaps:
+    if "reduction" in own:  # a linear form's gradient comes through the tape
+        accepted |= {"grad", "grad_scale"}
+    if formula.table:
         accepted -= {"per_position"}
     for name in sorted({*flags, *paths} - accepted):
         raise ValueError(f"{loss} takes no {flag(name)}.")
@@ -174,7 +174,7 @@ def _open_outputs(
         stored = FLOAT32 if dtype.name == "bfloat16" else dtype  # .npy has none
         outputs["grad"] = Output(paths["grad"], shape, stored, cleanup)
     if "per_position" in paths:
-        if formula.has_entropy:
+        if formula.planes:
             real = np.dtype(list(zip(rm.TokenStats._fields, (real, real, bool, bool), strict=True)))
         outputs["per_position"] = Output(
             paths["per_position"],

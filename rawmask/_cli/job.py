@@ -87,8 +87,7 @@ class Job:
         names, function = parameters_of(loss or self.loss), getattr(rm, loss or self.loss)
 
         def keywords(given: dict[str, Any]) -> dict[str, Any]:
-            masks = ("mask", "sample_weight") * ("options" in names)
-            return {names.get(k, k): x for k, x in given.items() if k in names or k in masks}
+            return {names[k]: x for k, x in given.items() if k in names}
 
         watched = {} if input is None else {"input": input}
         try:
@@ -118,14 +117,12 @@ class Job:
         """Write the block's unreduced losses, and look among them for the cause of a NaN."""
         output = self.outputs.get("per_position")
         if output or not (is_finite or self.first_nan):
-            # Dice has no loss for a position, but is NaN where its cross-entropy is.
+            # A table has no loss for a position, but is NaN where its cross-entropy is.
             stand_in = (
                 "cross_entropy" if self.formula.has_labels else "binary_cross_entropy_with_logits"
             )
             values = to_host(
-                self.call(
-                    part, stand_in if self.formula.has_overlaps else None, reduction="none"
-                ).value
+                self.call(part, stand_in if self.formula.table else None, reduction="none").value
             )
             self.look_for_nan(part, values)
             if output:

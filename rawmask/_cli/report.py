@@ -2,7 +2,6 @@
 
 import json
 import math
-from typing import Any
 
 import click
 import numpy as np
@@ -21,9 +20,8 @@ def report(job: Job, score: Score, as_json: bool) -> None:
     result = {"loss": job.loss, **score, "positions": positions, "backend": job.backend}
     kept, correct = int(np.sum(score["count"])), result.pop("correct", None)
     is_plain = not any(job.parameters.get(x.name) for x in formula.parameters)
-    if (formula.has_perplexity or formula.has_entropy) and is_plain and np.any(score["weight"]):
-        sign = -1 if formula.has_entropy else 1
-        result["perplexity"] = np.exp(np.divide(sign * score["total"], score["weight"]))
+    if formula.has_perplexity and is_plain and np.any(score["weight"]):
+        result["perplexity"] = np.exp(np.divide(score["total"], score["weight"]))
     if correct is not None and kept:
         result["accuracy"] = np.divide(correct, score["count"])
 
@@ -64,7 +62,7 @@ def report(job: Job, score: Score, as_json: bool) -> None:
         click.echo(f"{name:{max(map(len, lines))}}  {text}")
 
 
-def _for_json(value: Any) -> Any:
+def _for_json(value: object) -> object:
     """JSON has no NaN or infinity."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, list):

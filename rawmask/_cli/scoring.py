@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,42 +12,45 @@ from rawmask._arrays.dtypes import FLOAT64
 from rawmask._arrays.placement import to_host
 from rawmask._cli.job import Job, Part, on_backend
 from rawmask._cli.stored import Block
-from rawmask._losses.overlaps import Dice
-from rawmask._losses.result import dice_result, mean_value
+from rawmask._losses.result import table_result
 from rawmask._problem import shapes
-from rawmask._problem.catalogue import task_for
-from rawmask._problem.options import MEANS
-from rawmask._problem.record import OVERLAPS
+from rawmask._problem.catalogue import Task
+from rawmask._problem.options import MEANS, Reduction, Settings
+from rawmask._problem.tables import Table, mean_value
 
 Score = dict[str, Any]  # value, total, weight, count, and perhaps `correct` and means of its own
 
 
-@dataclass
 class Scorer:
-    job: Job
-    reduction: str = "mean"
-    denominator: float | None = None
-    empty: float = 0.0
-    grad_scale: float = 1.0
-    by_axis: int | None = None
+    def __init__(self, job: Job, task: Task, settings: Settings) -> None:
+        self.job, self.task, self.settings = job, task, settings
+        self.reduction, _, denominator, self.empty, _, self.grad_scale, self.by_axis = settings
+        self.denominator = None if denominator < 0 else denominator
+        self.sums: Score = defaultdict(int)
+        self.wants_gradient = "grad" in job.outputs
 
     def run(self) -> Score:
-        self.sums: dict[str, Any] = defaultdict(int)
-        self.wants_gradient = "grad" in self.job.outputs
-        if self.job.formula.has_entropy:
-            return self._token_stats()
-        if self.job.formula.has_overlaps:
-            return self._dice()
-        return self._plain() if self.by_axis is None else self._by_axis()
+        if self.task.table:
+            return self._table(self.task, self.task.table)
+        return self._token_stats() if self.task.formula.planes else self._plain()
 
-    def _divisor(self, weight: Any) -> Any:
-        return weight if self.denominator is None else self.denominator + 0 * weight
+    def _divisor(self, weight: float) -> float:
+        return weight if self.denominator is None else self.denominator
 
-    def _finish(self, part: Part, loss: rm.Loss) -> None:
+    def _finish(self, part: Part, loss: rm.Loss, by_index: tuple[int, int] | None = None) -> None:
+        """`by_index` is the axis for whose indices the counts are kept apart, and its size."""
         self.job.inspect(part, bool(np.isfinite(to_host(loss.total)).all()))
-        self.sums["count"] += int(to_host(loss.count))
-        if (correct := self.job.correct(part)) is not None:
-            self.sums["correct"] += int(correct.sum())
+        counts, correct = {"count": to_host(loss.count)}, self.job.correct(part)
+        if correct is not None:
+            others = (i for i in range(correct.ndim) if not by_index or i != by_index[0])
+            counts["correct"] = correct.sum(axis=tuple(others))
+        for name, count in counts.items():
+            if by_index:
+                self.sums.setdefault(name, np.zeros(by_index[1], int))[part.place[by_index[0]]] += (
+                    count
+                )
+            else:
+                self.sums[name] += int(count)
 
     def _plain(self) -> Score:
         job, averages = self.job, self.reduction in MEANS
@@ -83,7 +86,9 @@ class Scorer:
         weight = float(planned if splits else weight)
         value = None if self.reduction == "none" else total
         if averages:
-            value = float(mean_value(np.array(total), np.array(self._divisor(weight)), self.empty))
+            value = float(
+                mean_value(np.array(total), np.array(self._divisor(weight)), self.empty, np.where)
+            )
         return {"value": value, "total": total, "weight": weight, **self.sums}
 
     def _counted(self) -> list[str]:
@@ -93,7 +98,7 @@ class Scorer:
             names.append("target" if formula.has_target else "input")
         return names
 
-    def _weight(self, part: Part, reduction: Any) -> float:
+    def _weight(self, part: Part, reduction: Reduction) -> float:
         arrays, counting = dict(part.arrays), ("ignore_index", "ignore_value", "class_weight")
         unread = np.broadcast_to(0.0, [x.stop - x.start for x in part.block])
         target = arrays.pop("target", arrays.pop("input", unread))
@@ -104,8 +109,12 @@ class Scorer:
             return math.nan
 
     def _through_tape(
-        self, part: Part, output_of: Any, upstream: np.ndarray, **options: Any
-    ) -> Any:
+        self,
+        part: Part,
+        output_of: Callable[[rm.Loss], rm.Variable],
+        upstream: np.ndarray,
+        **options: Any,
+    ) -> rm.Loss:
         tape, job = rm.Tape(), self.job
         input = tape.watch(part.placed["input"])
         loss = job.call(part, input=input, **options)
@@ -113,66 +122,41 @@ class Scorer:
         job.write_gradient(part, tape.gradient(output_of(loss), input, **placed))
         return loss
 
-    def _indices(self, name: str, axis: int) -> tuple[int, int]:
-        """The axis, counted from the first, and its size over all shards."""
-        positions = self.job.shards.positions
-        axis = shapes.position_axis(name, axis, positions[0], self.reduction)
-        return axis, (max if axis else sum)(x[axis] for x in positions)
-
-    def _by_axis(self) -> Score:
-        job, (axis, size) = self.job, self._indices("by_axis", self.by_axis or 0)
-        sums = {
-            name: np.zeros(size, int if name == "count" else float)
-            for name in ("total", "weight", "count")
-        }
-        options: dict[str, Any] = {"reduction": "sum", "by_axis": axis}
-        for part in job.parts():
-            loss, own = job.call(part, **options), part.place[axis]
-            for name in ("total", "weight", "count"):
-                sums[name][own] += to_host(getattr(loss, name))
-            job.inspect(part, bool(np.isfinite(sums["total"][own]).all()))
-            if (correct := job.correct(part)) is not None:
-                others = tuple(i for i in range(correct.ndim) if i != axis)
-                sums.setdefault("correct", np.zeros(size, int))[own] += correct.sum(axis=others)
-        divisor = self._divisor(sums["weight"]) if self.reduction == "mean" else np.ones(size)
-        upstream = np.where(divisor == 0, 0, self.grad_scale / divisor)
-        for part in job.parts() if self.wants_gradient else ():
-            self._through_tape(part, lambda x: x, upstream[part.place[axis]], **options)
-        return {"value": mean_value(sums["total"], divisor, self.empty), **sums}
-
-    def _dice(self) -> Score:
-        """The blocks' overlaps are added up first. Their gradient then takes a second pass."""
-        job, shards = self.job, self.job.shards
-        task = task_for(job.formula, job.parameters)
-        if shards.axis is None:  # with a sigmoid the classes are positions, which a block may cut
-            axis, classes = self._indices("axis", task.by_axis or 0)
-        else:
-            axis, classes = None, shards.inputs[0].shape[shards.axis]
-        dice = Dice.of_task(task, classes)
-        shapes.dice_left_out(classes, dice.include_background, dice.ignored)
-        # A block's first class need not be the background. Its sums are the same either way.
-        options: dict[str, Any] = {"reduction": self.reduction, "include_background": True}
-        is_pooled = self.reduction == "mean" or not shards.positions[0]  # which the loss refuses
-        samples = 1 if is_pooled else sum(positions[0] for positions in shards.positions)
-        table, whole = np.zeros((samples, OVERLAPS, classes)), slice(None)
+    def _table(self, task: Task, kind: type[Table]) -> Score:
+        """The blocks' tables are added up first. Their gradient then takes a second pass."""
+        job, shards, whole = self.job, self.job.shards, slice(None)
+        axis, size = None, shards.inputs[0].shape[shards.axis or 0]
+        if task.by_axis is not None:  # the indices are positions, which a block may cut
+            first = shards.positions[0]
+            axis = shapes.position_axis(kind.axis_name, task.by_axis, first, self.reduction)
+            size = (max if axis else sum)(x[axis] for x in shards.positions)
+        table = kind.of(task.formula.has_labels, task.parameters, task.sentinels, size)
+        table.left_out(size)
+        options: dict[str, Any] = {"reduction": self.reduction, "by_axis": self.by_axis}
+        if "include_background" in job.parameters:  # a block's first class need not be that
+            options["include_background"] = True
+        per_sample = self.reduction == "sequence_mean" and shards.positions[0]
+        samples = sum(x[0] for x in shards.positions) if per_sample else 1
+        sums = np.zeros((samples, table.fields, size))
 
         def own(part: Part) -> Block:
-            its_classes = whole if axis is None else part.place[axis]
-            return whole if is_pooled else part.place[0], whole, its_classes
+            indices = whole if axis is None else part.place[axis]
+            return part.place[0] if per_sample else whole, whole, indices
 
         for part in job.parts():
             loss = job.call(part, **options)
             if math.prod(x.stop - x.start for x in part.block):
-                table[own(part)] += to_host(loss._overlaps.value)
-            self._finish(part, loss)
+                sums[own(part)] += to_host(loss._sums.value)
+            self._finish(
+                part, loss, (axis, size) if table.is_additive and axis is not None else None
+            )
         tape = rm.Tape()
-        overlaps = tape.watch(table)
-        loss = dice_result(dice, overlaps, self.reduction, self.empty, FLOAT64)
-        upstream = tape.gradient(loss, overlaps, self.grad_scale)
+        watched = tape.watch(sums)
+        loss = table_result(table, watched, self.settings, FLOAT64)
+        upstream = tape.gradient(loss, watched, np.full(loss.shape, self.grad_scale))
         for part in job.parts() if self.wants_gradient else ():
-            self._through_tape(part, lambda x: x._overlaps, upstream[own(part)], **options)
-        result = {name: float(getattr(loss, name)) for name in ("value", "total", "weight")}
-        return result | self.sums
+            self._through_tape(part, lambda x: x._sums, upstream[own(part)], **options)
+        return {name: getattr(loss, name)[()] for name in ("value", "total", "weight")} | self.sums
 
     def _token_stats(self) -> Score:
         """The value is the mean log-probability."""
@@ -190,7 +174,7 @@ class Scorer:
             **sums,
             "weight": float(sums["count"]),
             "entropy": sums["entropy"] * scale,
-        }
+        } | ({"perplexity": np.exp(-sums["total"] * scale)} if scale else {})
 
 
 def _reciprocal(x: float) -> float:

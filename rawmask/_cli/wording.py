@@ -1,26 +1,22 @@
-"""The library's messages in the command's own terms. Users' paths never pass through here."""
+"""The library's messages in the command's own terms."""
 
 import re
 
-_KEYWORDS = "axis|by_axis|ignore_index|ignore_value|sample_weight|reduction|backend|mask"
+from rawmask._arrays.errors import Advice, Finding, Keyword, parts_of
+
 _CONTROLS = re.compile("[\\x00-\\x1f\\x7f-\\x9f\\u2028-\\u202e\\u2066-\\u2069]")
-_ADVICE = {
-    rf"\b({_KEYWORDS})=(?:'(\w+)'|(?=(\S)))": lambda m: (
-        f"--{m[1].replace('_', '-')}{'' if m[3] == '.' else ' '}{m[2] or ''}"
-    ),
-    r"Pass target\.reshape\((.*)\)\.": r"Save the target with shape \1.",
-    r"Pass (\w+)\.T\.": r"Save \1 transposed.",
-    r"; to repeat a target on purpose, use broadcast_to": "",
-    r"build a mask, for example with .*": "use --mask.",
-    r" To pool batches, use merge\.| To weigh sequences, .*": "",
-}
 
 
-def in_flags(message: object) -> str:
-    text = " ".join(str(message).splitlines())
-    for pattern, replacement in _ADVICE.items():
-        text = re.sub(pattern, replacement, text)  # type: ignore[call-overload]
-    return text
+def in_flags(message: BaseException | Finding | str) -> str:
+    return " ".join("".join(map(_reworded, parts_of(message))).splitlines())
+
+
+def _reworded(part: str) -> str:
+    if not isinstance(part, Keyword):
+        return part.for_files if isinstance(part, Advice) else part
+    if part.value is False:
+        return flag(f"no_{part.name}")
+    return flag(part.name) if part.value is ... else f"{flag(part.name)} {part.value!s}"
 
 
 def flag(name: str) -> str:

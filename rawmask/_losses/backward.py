@@ -1,62 +1,83 @@
-"""A loss's backward pass, from what its forward pass left."""
+"""A loss's backward pass, from what its forward pass left. The tape and PyTorch both use it."""
 
-import copy
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from rawmask._arrays.device import Array
-from rawmask._arrays.placement import namespace
-from rawmask._autodiff.recording import sum_to_shape
-from rawmask._backends import SAVED, Backend, allocate_values
-from rawmask._losses.calls import make_call
+from rawmask._backends import choose_backend
 from rawmask._problem.call import Call
 from rawmask._problem.catalogue import Task, variant
+from rawmask._problem.library import Library
 from rawmask._problem.options import Settings
-from rawmask._problem.record import INPUTS
+from rawmask._problem.record import INPUTS, SAVED, TOTAL
+
+Arrays = dict[str, Array]  # by their names in the record
+Gradients = list[Array | None]  # of the input, and of the formula's `second_input` at each position
 
 
 def with_second_gradient(task: Task) -> Task:
     return task._replace(formula=variant(task.formula, second_gradient=True))
 
 
+@dataclass(slots=True)
 class Backward:
     """It keeps the call's inputs and saved arrays, and none of its scratch memory."""
 
-    def __init__(
-        self, task: Task, settings: Settings, backend: Backend, call: Call, wants_second: bool
-    ) -> None:
-        self.task, self.settings, self.backend = task, settings, backend
-        self.wants_second = wants_second
-        self.operands = {name: x for name, x in call.arrays.items() if name in INPUTS}
-        self.saved = {name: x for name, x in call.arrays.items() if name in SAVED}
-        # Both gradients for an upstream of 1, if the forward pass has computed them.
-        early = ("gradient", "values") if task.formula.second_gradient else ()
-        self.early = {name: call.arrays[name] for name in early}
+    task: Task
+    settings: Settings
+    library: Library
+    operands: Arrays
+    saved: Arrays
+    wants_second: bool
+    early: Arrays = field(default_factory=dict)  # both gradients, for an upstream of 1
 
-    def __call__(self, upstream: Array) -> list[Array | None]:
-        """The gradients of the input and of the formula's `second_input`."""
+    @classmethod
+    def after(cls, call: Call, wants_second: bool) -> Self:
+        backward = cls(call.task, call.settings, call.library, {}, {}, wants_second)
+        for name, array in call.arrays.items():
+            if name in INPUTS:
+                backward.operands[name] = array
+            elif name in SAVED:
+                backward.saved[name] = array
+            elif name in ("gradient", "second_gradient") and call.task.formula.second_gradient:
+                backward.early[name] = array
+        return backward
+
+    def of_value(self, upstream: Array) -> Gradients:
         task, operands = self.task, self.operands | {"upstream": upstream}
         if not self.wants_second:
             return [self.run(task, operands)["gradient"], None]
         if task.formula.kind == "pairs":  # which is symmetric
             swapped = operands | {"input": operands["target"], "target": operands["input"]}
-            return [self.run(task, x)["gradient"] for x in (operands, swapped)]
+            return [self.run(task, dict(x))["gradient"] for x in (operands, swapped)]
         arrays, self.early = self.early, {}  # the caller will own them
         if not (arrays and upstream == 1):
             arrays = self.run(with_second_gradient(task), operands, **arrays)
-        second = operands[task.formula.second_input or ""]
-        return [arrays["gradient"], sum_to_shape(arrays["values"], second.shape)]
+        return [arrays["gradient"], arrays["second_gradient"]]
 
-    def of_total(self, upstream: Array) -> list[Array | None]:
+    def of_total(self, upstream: Array) -> Gradients:
         """As for a divisor of 1. With one of 0, the value's gradient tells nothing of this."""
-        undivided = copy.copy(self)
-        undivided.settings, undivided.early = self.settings._replace(denominator=1.0), {}
-        undivided.operands = {k: x for k, x in self.operands.items() if k != "denominator"}
-        return undivided(upstream)
+        operands = {name: x for name, x in self.operands.items() if name != "denominator"}
+        undivided = self.settings._replace(denominator=1.0)
+        return replace(self, settings=undivided, operands=operands, early={}).of_value(upstream)
 
-    def run(self, task: Task, operands: dict[str, Array], **more: Array) -> dict[str, Array]:
-        call = make_call(task, dict(operands), self.settings)
+    def of_index(self, upstream: Array) -> Gradients:
+        """`upstream` is that of each index's total."""
+        axes = self.operands["input"].ndim - (self.task.axis is not None)
+        axis = (self.settings.by_axis or 0) % axes
+        return self.of_value(
+            upstream.reshape([1] * axis + [len(upstream)] + [1] * (axes - 1 - axis))
+        )
+
+    def of_table(self, upstream: Array) -> Gradients:
+        """`upstream` is contiguous, with a real for each of the table's sums."""
+        if not self.task.formula.table:
+            return self.of_index(upstream[0, TOTAL])
+        return [self.run(self.task, dict(self.operands), table_gradient=upstream)["gradient"], None]
+
+    def run(self, task: Task, operands: Arrays, **more: Array) -> Arrays:
+        call = Call(task, operands, self.settings, self.library)
         for name, array in (self.saved | more).items():
             call.attach(name, array)
-        if task.formula.second_gradient:
-            allocate_values(call, namespace(operands["input"]).empty)
-        self.backend.backward(call)
+        choose_backend(call).backward(call)
         return call.arrays

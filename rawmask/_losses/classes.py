@@ -1,87 +1,55 @@
 """The public losses over an axis of classes. Each hands its arguments to its catalogue entry."""
 
-from typing import Any, NamedTuple, Unpack
+from __future__ import annotations
 
-from rawmask._arrays.placement import beside, namespace
+from typing import Generic, NamedTuple, TypeVar, Unpack
+
+from rawmask._arrays.device import Array, ArrayLike
+from rawmask._arrays.placement import device_of, namespace
 from rawmask._autodiff.variable import Variable, value_of
-from rawmask._losses.evaluate import evaluate, takes_options
+from rawmask._losses.docstrings import documented
+from rawmask._losses.evaluate import run
 from rawmask._losses.result import Loss
-from rawmask._problem.catalogue import CATALOGUE, Task, task_for
-from rawmask._problem.options import IgnoreIndex, Options, documenting, present, remembered
+from rawmask._problem.options import IgnoreIndex, Options
 from rawmask._problem.record import CORRECT
 
-takes_logit_options = documenting("""
-    Options of the losses on logits:
-        logit_scale: multiplies the logits; 1 / temperature.
-        softcap: then each logit z becomes `softcap * tanh(z / softcap)`.
-        class_mask: True allows a class. The others are deleted from the softmax.
-    """)
 
-
-@remembered
-def _task(name: str, keys: str, *values: Any) -> Task:
-    return task_for(CATALOGUE[name], dict(zip(keys.split(), values, strict=True)))
-
-
-def _run(
-    name: str, input: Any, target: Any, class_weight: Any, class_mask: Any, given: Any, options: Any
-) -> Loss:
-    operands = {"input": input, "target": target}
-    if class_weight is not None or class_mask is not None:
-        operands |= present(class_weight=class_weight, class_mask=class_mask)
-    return evaluate(_task(name, " ".join(given), *given.values()), operands, options)
-
-
-@takes_options
-@takes_logit_options
+@documented(Options)
 def cross_entropy(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     axis: int = -1,
     ignore_index: IgnoreIndex = -100,
-    class_weight: Any = None,
+    class_weight: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
+    class_mask: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> Loss:
     """`-log softmax(input)[target]`, for logits and integer labels.
-
-    `target` has the input's shape without `axis`. Labels equal to `ignore_index` are masked.
-    `class_weight` and `label_smoothing` are as in PyTorch, and `z_loss` adds
-    `class_weight[label] * z_loss * logsumexp(input)**2`.
 
     >>> loss = cross_entropy([[0.0, 0.0], [9.0, 9.0]], [1, -100], grad=True)
     >>> round(float(loss), 4), int(loss.count), loss.grad.tolist()
     (0.6931, 1, [[0.5, -0.5], [0.0, 0.0]])
     """
-    given = {
-        "axis": axis,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-        "z_loss": z_loss,
-        "logit_scale": logit_scale,
-        "softcap": softcap,
-    }
-    return _run("cross_entropy", input, target, class_weight, class_mask, given, options)
+    return run("cross_entropy", **locals())
 
 
-@takes_options
-@takes_logit_options
+@documented(Options)
 def focal_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     axis: int = -1,
     ignore_index: IgnoreIndex = -100,
-    class_weight: Any = None,
+    class_weight: ArrayLike | None = None,
     gamma: float = 2.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
+    class_mask: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> Loss:
     """`-class_weight[target] * (1 - p)**gamma * log p`, with `p = softmax(input)[target]`.
@@ -89,18 +57,16 @@ def focal_loss(
     >>> round(float(focal_loss([[0.0, 0.0]], [1])), 4)
     0.1733
     """
-    given = {"axis": axis, "ignore_index": ignore_index, "gamma": gamma}
-    given |= {"logit_scale": logit_scale, "softcap": softcap}
-    return _run("focal_loss", input, target, class_weight, class_mask, given, options)
+    return run("focal_loss", **locals())
 
 
-@takes_options
+@documented(Options)
 def nll_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     ignore_index: IgnoreIndex = -100,
-    class_weight: Any = None,
+    class_weight: ArrayLike | None = None,
     axis: int = -1,
     **options: Unpack[Options],
 ) -> Loss:
@@ -109,20 +75,18 @@ def nll_loss(
     >>> float(nll_loss([[float("nan"), -2.0]], [1]))
     2.0
     """
-    given = {"axis": axis, "ignore_index": ignore_index}
-    return _run("nll_loss", input, target, class_weight, None, given, options)
+    return run("nll_loss", **locals())
 
 
-@takes_options
-@takes_logit_options
+@documented(Options)
 def soft_cross_entropy(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     axis: int = -1,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
+    class_mask: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> Loss:
     """`-sum(target * log softmax(input))`. `target` has the input's shape; it need not sum to 1.
@@ -130,20 +94,18 @@ def soft_cross_entropy(
     >>> round(float(soft_cross_entropy([[0.0, 0.0]], [[0.25, 0.75]])), 4)
     0.6931
     """
-    given = {"axis": axis, "logit_scale": logit_scale, "softcap": softcap}
-    return _run("soft_cross_entropy", input, target, None, class_mask, given, options)
+    return run("soft_cross_entropy", **locals())
 
 
-@takes_options
-@takes_logit_options
+@documented(Options)
 def kl_divergence(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     axis: int = -1,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
+    class_mask: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> Loss:
     """`sum(target * (log target - log softmax(input)))`, for logits and probabilities.
@@ -151,22 +113,20 @@ def kl_divergence(
     >>> round(float(kl_divergence([[0.0, 0.0]], [[0.25, 0.75]])), 4)
     0.1308
     """
-    given = {"axis": axis, "logit_scale": logit_scale, "softcap": softcap}
-    return _run("kl_divergence", input, target, None, class_mask, given, options)
+    return run("kl_divergence", **locals())
 
 
-@takes_options
-@takes_logit_options
+@documented(Options)
 def distillation_loss(
-    input: Any,
-    teacher: Any,
+    input: ArrayLike,
+    teacher: ArrayLike,
     *,
     temperature: float = 1.0,
     beta: float = 0.0,
     axis: int = -1,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
+    class_mask: ArrayLike | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
     **options: Unpack[Options],
@@ -180,75 +140,78 @@ def distillation_loss(
     >>> round(float(distillation_loss([[0.0, 0.0]], [[0.0, 2.0]], temperature=2)), 4)
     0.1109
     """
-    given = {
-        "axis": axis,
-        "temperature": temperature,
-        "beta": beta,
-        "logit_scale": logit_scale,
-        "softcap": softcap,
-        "teacher_logit_scale": teacher_logit_scale,
-        "teacher_softcap": teacher_softcap,
-    }
-    return _run("distillation_loss", input, value_of(teacher), None, class_mask, given, options)
+    given = dict(locals())
+    return run("distillation_loss", target=value_of(given.pop("teacher")), **given)
 
 
-@takes_options
+@documented(Options)
 def cosine_loss(
-    input: Any, target: Any, *, axis: int = -1, eps: float = 1e-8, **options: Unpack[Options]
+    input: ArrayLike,
+    target: ArrayLike,
+    *,
+    axis: int = -1,
+    eps: float = 1e-8,
+    **options: Unpack[Options],
 ) -> Loss:
     """1 minus the cosine between the rows along `axis`, whose lengths count as at least `eps`.
 
     >>> float(cosine_loss([[2.0, 0.0], [0.0, 3.0]], [[1.0, 0.0], [1.0, 0.0]]))
     0.5
     """
-    return _run("cosine_loss", input, target, None, None, {"axis": axis, "eps": eps}, options)
+    return run("cosine_loss", **locals())
 
 
-class TokenStats(NamedTuple):
-    """Each field has the positions' shape, and is 0 or False where they are masked."""
+Values = TypeVar("Values")
+Flags = TypeVar("Flags")
 
-    log_prob: Any  # of the label
-    entropy: Any
-    correct: Any  # no logit is above the label's
-    kept: Any
+
+class TokenStats(NamedTuple, Generic[Values, Flags]):
+    """Each field has the positions' shape, and is 0 or False where they are masked.
+
+    Attributes:
+        log_prob: The label's log-probability.
+        entropy: The entropy of the row's softmax.
+        correct: Whether the label is the row's first maximum.
+        kept: Whether the position is kept.
+    """
+
+    log_prob: Values
+    entropy: Values
+    correct: Flags
+    kept: Flags
 
 
 TokenStats.__module__ = "rawmask"
 
 
-@takes_logit_options
+@documented()
 def token_stats(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     ignore_index: IgnoreIndex = -100,
-    mask: Any = None,
+    mask: ArrayLike | None = None,
     axis: int = -1,
     backend: str | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
-) -> TokenStats:
+    class_mask: ArrayLike | None = None,
+) -> TokenStats[Variable, Array]:
     """Each label's log-probability and each row's entropy, both differentiable, in one pass.
 
     >>> stats = token_stats([[0.0, 0.0], [0.0, 0.0]], [1, -100])
     >>> stats.entropy.value.round(4).tolist(), stats.correct.tolist()
     ([0.6931, 0.0], [True, False])
     """
-    given = {
-        "axis": axis,
-        "ignore_index": ignore_index,
-        "logit_scale": logit_scale,
-        "softcap": softcap,
-    }
-    options = {"mask": mask, "backend": backend, "reduction": "none"}
-    return as_token_stats(_run("token_stats", input, target, None, class_mask, given, options))
+    given = dict(locals())
+    options = {"mask": given.pop("mask"), "backend": given.pop("backend"), "reduction": "none"}
+    return as_token_stats(run("token_stats", options, **given))
 
 
-def as_token_stats(planes: Variable) -> TokenStats:
+def as_token_stats(planes: Variable) -> TokenStats[Variable, Array]:
     """From the kernels' STATS."""
     outcome, xp = planes.value[-1, ...], namespace(planes.value)
-    with beside(outcome):
+    with device_of(outcome):
         return TokenStats(
             planes[0], planes[1], xp.asarray(outcome == CORRECT), xp.asarray(outcome != 0)
         )

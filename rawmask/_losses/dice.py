@@ -1,17 +1,20 @@
 """The public Dice losses."""
 
-from typing import Any, Unpack
+from __future__ import annotations
 
-from rawmask._losses.evaluate import evaluate, takes_options
+from typing import Unpack
+
+from rawmask._arrays.device import ArrayLike
+from rawmask._losses.docstrings import documented
+from rawmask._losses.evaluate import run
 from rawmask._losses.result import Loss
-from rawmask._problem.catalogue import CATALOGUE, task_for
 from rawmask._problem.options import IgnoreIndex, IgnoreValue, Options
 
 
-@takes_options
+@documented(Options)
 def dice_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     ignore_index: IgnoreIndex = -100,
     axis: int = -1,
@@ -31,16 +34,13 @@ def dice_loss(
     >>> float(dice_loss([[0.0, 0.0], [0.0, 0.0], [9.0, 0.0]], [0, 1, -100], smooth=0))
     0.5
     """
-    given = {"axis": axis, "include_background": include_background, "smooth": smooth}
-    given |= {"alpha": alpha, "beta": beta, "cross_entropy_weight": cross_entropy_weight}
-    task = task_for(CATALOGUE["dice_loss"], given | {"ignore_index": ignore_index})
-    return evaluate(task, {"input": input, "target": target}, options)
+    return run("dice_loss", **locals())
 
 
-@takes_options
+@documented(Options)
 def sigmoid_dice_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     ignore_value: IgnoreValue = None,
     axis: int = -1,
@@ -59,7 +59,4 @@ def sigmoid_dice_loss(
     >>> float(sigmoid_dice_loss(logits, target, ignore_value=2, smooth=0))
     0.5
     """
-    given = {"axis": axis, "include_background": include_background, "smooth": smooth}
-    given |= {"alpha": alpha, "beta": beta, "cross_entropy_weight": cross_entropy_weight}
-    task = task_for(CATALOGUE["sigmoid_dice_loss"], given | {"ignore_value": ignore_value})
-    return evaluate(task, {"input": input, "target": target}, options)
+    return run("sigmoid_dice_loss", **locals())

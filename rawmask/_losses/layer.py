@@ -10,7 +10,7 @@ from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType, is_half
 from rawmask._arrays.placement import address_of, float_dtype, namespace
 from rawmask._backends import Backend
 from rawmask._backends.rounding import round_up
-from rawmask._losses.calls import loadable
+from rawmask._problem.library import loadable
 
 FACTORS = ("input", "linear_weight", "linear_bias")
 TEACHERS = ("teacher_input", "teacher_weight", "teacher_bias")

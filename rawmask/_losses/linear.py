@@ -1,95 +1,93 @@
 """The linear forms: a loss of `input @ linear_weight.T + linear_bias`, without holding that."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from typing import Any, Unpack
 
-from rawmask._arrays.device import Array, on_device
+from rawmask._arrays.device import Array, ArrayLike, on_device
 from rawmask._arrays.dtypes import FLOAT64
 from rawmask._autodiff.tape import new_node
-from rawmask._autodiff.variable import is_watched, value_of
-from rawmask._losses.classes import TokenStats, as_token_stats, takes_logit_options
+from rawmask._autodiff.variable import Variable, is_watched, value_of
+from rawmask._losses.classes import TokenStats, as_token_stats
+from rawmask._losses.docstrings import documented
+from rawmask._losses.evaluate import split
 from rawmask._losses.layer import FACTORS, TEACHERS
 from rawmask._losses.linear_call import LinearCall
 from rawmask._losses.result import Loss
-from rawmask._problem.catalogue import CATALOGUE, task_for
-from rawmask._problem.options import IgnoreIndex, ValueOptions, present
+from rawmask._problem.catalogue import CATALOGUE
+from rawmask._problem.options import IgnoreIndex, ValueOptions
 
 
-@takes_logit_options
+@documented(ValueOptions)
 def linear_cross_entropy(
-    input: Any,
-    linear_weight: Any,
-    target: Any,
+    input: ArrayLike,
+    linear_weight: ArrayLike,
+    target: ArrayLike,
     *,
-    linear_bias: Any = None,
+    linear_bias: ArrayLike | None = None,
     max_kept: int | None = None,
     ignore_index: IgnoreIndex = -100,
-    class_weight: Any = None,
+    class_weight: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
+    class_mask: ArrayLike | None = None,
     **options: Unpack[ValueOptions],
 ) -> Loss:
     """`cross_entropy(input @ linear_weight.T + linear_bias, target)`, without the logits.
 
     Only kept rows are multiplied, a chunk at a time. A GPU can skip the others only if it is
-    given `max_kept`, an upper bound on their number. Gradients come through the tape, not
-    from `grad`. It takes `mask`, `sample_weight`, `reduction`, `denominator`, `empty`, `backend`.
+    given `max_kept`, an upper bound on their number. Gradients come through the tape.
 
     >>> loss = linear_cross_entropy([[1.0], [float("nan")]], [[2.0], [2.0]], [0, -100])
     >>> round(float(loss), 4)
     0.6931
     """
-    given = {"ignore_index": ignore_index, "label_smoothing": label_smoothing, "z_loss": z_loss}
-    given |= {"logit_scale": logit_scale, "softcap": softcap}
-    operands = {"input": input, "linear_weight": linear_weight, "target": target}
-    operands |= present(linear_bias=linear_bias, class_weight=class_weight, class_mask=class_mask)
-    return _run("cross_entropy", operands, given, options, max_kept)
+    return _run("cross_entropy", **locals())
 
 
-@takes_logit_options
+@documented()
 def linear_token_stats(
-    input: Any,
-    linear_weight: Any,
-    target: Any,
+    input: ArrayLike,
+    linear_weight: ArrayLike,
+    target: ArrayLike,
     *,
-    linear_bias: Any = None,
+    linear_bias: ArrayLike | None = None,
     max_kept: int | None = None,
     ignore_index: IgnoreIndex = -100,
-    mask: Any = None,
+    mask: ArrayLike | None = None,
     backend: str | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
-) -> TokenStats:
+    class_mask: ArrayLike | None = None,
+) -> TokenStats[Variable, Array]:
     """`token_stats` of a linear layer, on the kept rows alone. See `linear_cross_entropy`.
 
     >>> linear_token_stats([[1.0]], [[2.0], [2.0]], [0]).log_prob.value.round(4).tolist()
     [-0.6931]
     """
-    given = {"ignore_index": ignore_index, "logit_scale": logit_scale, "softcap": softcap}
-    operands = {"input": input, "linear_weight": linear_weight, "target": target}
-    operands |= present(linear_bias=linear_bias, class_mask=class_mask)
-    options = {"mask": mask, "backend": backend, "reduction": "none"}
-    return as_token_stats(_run("token_stats", operands, given, options, max_kept))
+    given = dict(locals())
+    options = {"mask": given.pop("mask"), "backend": given.pop("backend"), "reduction": "none"}
+    return as_token_stats(_run("token_stats", options, **given))
 
 
-@takes_logit_options
+@documented(ValueOptions)
 def linear_distillation_loss(
-    input: Any,
-    linear_weight: Any,
-    teacher_input: Any,
-    teacher_weight: Any,
+    input: ArrayLike,
+    linear_weight: ArrayLike,
+    teacher_input: ArrayLike,
+    teacher_weight: ArrayLike,
     *,
-    linear_bias: Any = None,
-    teacher_bias: Any = None,
+    linear_bias: ArrayLike | None = None,
+    teacher_bias: ArrayLike | None = None,
     max_kept: int | None = None,
     temperature: float = 1.0,
     beta: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
-    class_mask: Any = None,
+    class_mask: ArrayLike | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
     **options: Unpack[ValueOptions],
@@ -101,26 +99,16 @@ def linear_distillation_loss(
     >>> float(linear_distillation_loss([[1.0]], [[0.0], [2.0]], [[1.0, 1.0]], [[0, 0], [1, 1]]))
     0.0
     """
-    given = {
-        "temperature": temperature,
-        "beta": beta,
-        "logit_scale": logit_scale,
-        "softcap": softcap,
-        "teacher_logit_scale": teacher_logit_scale,
-        "teacher_softcap": teacher_softcap,
-    }
-    operands = {"input": input, "linear_weight": linear_weight}
-    operands |= {"teacher_input": teacher_input, "teacher_weight": teacher_weight}
-    operands |= present(linear_bias=linear_bias, teacher_bias=teacher_bias, class_mask=class_mask)
-    return _run("distillation_loss", operands, given, options, max_kept)
+    return _run("distillation_loss", **locals())
 
 
 def _run(
-    name: str, operands: dict[str, Any], given: Any, options: Any, max_kept: int | None
+    name: str, options: Mapping[str, object], max_kept: int | None, **arguments: object
 ) -> Loss:
-    factors = {key: x for key, x in operands.items() if key in FACTORS}
+    task, operands = split(CATALOGUE[name], arguments)
+    factors: dict[str, Any] = {key: x for key, x in operands.items() if key in FACTORS}
     plain = {key: value_of(x) if key in FACTORS + TEACHERS else x for key, x in operands.items()}
-    call = LinearCall(task_for(CATALOGUE[name], given), plain, options, max_kept)
+    call = LinearCall(task, plain, options, max_kept)
     wanted = [key for key, x in factors.items() if is_watched(x)]
     # A reduced loss has one number upstream, so its gradients can be computed now, while each
     # chunk's logits exist, and be scaled later. That saves a product.

@@ -2,24 +2,32 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from rawmask._arrays.device import Array, on_device
-from rawmask._arrays.errors import DataError, ShapeError, integer
-from rawmask._arrays.placement import beside, float_dtype
-from rawmask._losses.calls import REFUSALS, gather, make_call, named, warn_of_traps
+from rawmask._arrays.errors import (
+    ARGUMENT_ERRORS,
+    Advice,
+    DataError,
+    Message,
+    ShapeError,
+    integer,
+    named,
+)
+from rawmask._arrays.placement import device_of, float_dtype
+from rawmask._losses.calls import gather, start
 from rawmask._losses.layer import FACTORS, TEACHERS, Multiply
 from rawmask._losses.masks import absent_input
 from rawmask._losses.projection import Gradients, Projection
 from rawmask._losses.result import Loss
-from rawmask._problem.catalogue import CATALOGUE, Task
+from rawmask._problem.call import Call
+from rawmask._problem.catalogue import CATALOGUE, Task, task_for
 from rawmask._problem.options import MEANS, VALUE_OPTIONS
 from rawmask._problem.record import MASKED, summary_field
 from rawmask._problem.shapes import check_vector
 
-_SUM = Task(CATALOGUE["masked_mean"])
+_SUM = task_for(CATALOGUE["masked_mean"], {})
 
 
 class LinearCall:
@@ -28,8 +36,8 @@ class LinearCall:
     def __init__(
         self,
         task: Task,
-        operands: Mapping[str, Any],
-        options: Mapping[str, Any],
+        operands: Mapping[str, object],
+        options: Mapping[str, object],
         max_kept: int | None,
         multiply: Multiply | None = None,
     ) -> None:
@@ -37,17 +45,15 @@ class LinearCall:
         try:
             if max_kept is not None and integer("max_kept", max_kept) < 0:
                 raise ValueError(f"max_kept is {max_kept}; expected 0 or more.")
-            arrays, self.settings, backend = gather(task, operands, options, VALUE_OPTIONS)
+            arrays, self.settings, library = gather(task, operands, options, VALUE_OPTIONS)
             matrices = {key: arrays.pop(key) for key in FACTORS + TEACHERS if key in arrays}
             input = absent_input(matrices["input"], _logits_shape(matrices, arrays))
-            arrays = {"input": input, "target": input} | arrays
-            self.counted = make_call(task, arrays, self.settings)
-        except REFUSALS as error:
+        except ARGUMENT_ERRORS as error:
             raise named(name, error) from None
 
-        by_sequence = self.settings.reduction == "sequence_mean"
-        warn_of_traps(name, self.counted, arrays.get("sample_weight") if by_sequence else None)
-        with beside(arrays["target"]):
+        arrays = {"input": input, "target": input} | arrays
+        self.counted, backend = start(name, task, arrays, self.settings, library)
+        with device_of(arrays["target"]):
             backend.count(self.counted, name)
             labels = arrays["labels"]
             by_class: dict[str, Array] = {
@@ -56,7 +62,7 @@ class LinearCall:
             if not on_device(labels):
                 _refuse_too_many(name, labels, max_kept, self.counted.positions)
             kept = backend.compact(self.counted, max_kept)
-            self.projection = Projection(task, backend, matrices, by_class, kept, multiply)
+            self.projection = Projection(task, backend, library, matrices, by_class, kept, multiply)
 
     def run(
         self, wanted: Sequence[str], upstream: Array | None = None, of_total: bool = False
@@ -67,13 +73,13 @@ class LinearCall:
         """
         projection, kept, size = self.projection, self.projection.kept, self.counted.size
         xp, planes, values = projection.xp, projection.planes, None
-        with beside(kept.rows), np.errstate(all="ignore"):
+        with device_of(kept.rows), np.errstate(all="ignore"):
             if self.settings.reduction == "none":
                 values = xp.empty((*planes, len(kept.rows)), projection.real)
             if upstream is not None:
                 upstream = upstream.reshape(*planes, size)[..., kept.rows]
             summaries, gradients = projection.run(
-                wanted, kept.poison if of_total else kept.scale, upstream, values
+                wanted, kept.nan_if_left_out if of_total else kept.scale, upstream, values
             )
             loss = self._loss(summaries)
             if values is not None:
@@ -90,10 +96,12 @@ class LinearCall:
         counted, is_mean = self.counted.arrays["summary"], self.settings.reduction in MEANS
         kept = self.projection.kept
         arrays = {"input": summary_field(summaries, "total")}
-        arrays["sample_weight"] = kept.poison[None]
+        arrays["sample_weight"] = kept.nan_if_left_out[None]
         arrays |= {"denominator": summary_field(counted, "divisor")} if is_mean else {}
         settings = self.settings._replace(reduction="mean" if is_mean else "sum")
-        self.projection.backend.forward(make_call(_SUM, arrays, settings), False, False)
+        self.projection.backend.forward(
+            Call(_SUM, arrays, settings, self.counted.library), False, False
+        )
         invalid = sum(
             (summary_field(summaries[i], "invalid") for i in range(len(summaries))), kept.left_out
         )
@@ -127,11 +135,10 @@ def _logits_shape(matrices: dict[str, Array], arrays: dict[str, Array]) -> tuple
 def _layer_shape(matrices: dict[str, Array], x: str, w: str, b: str) -> tuple[int, ...]:
     input, weight = matrices[x].shape, matrices[w].shape
     if not input or len(weight) != 2 or weight[1] != input[-1]:
-        advice = f" Pass {w}.T." if len(weight) == 2 and weight[:1] == input[-1:] else ""
-        raise ShapeError(
-            f"{x} has shape {input} and {w} {weight}; expected (..., features) and "
-            f"(classes, features).{advice}"
-        )
+        is_turned = len(weight) == 2 and weight[:1] == input[-1:]
+        advice = Advice(f" Pass {w}.T.", f" Save {w} transposed.") if is_turned else ""
+        expected = "expected (..., features) and (classes, features)."
+        raise ShapeError(Message(f"{x} has shape {input} and {w} {weight}; {expected}", advice))
     if b in matrices:
         check_vector(b, matrices[b].shape, weight[0], "class")
     return (*input[:-1], weight[0])

@@ -1,17 +1,22 @@
 """Helpers that build masks and count them, where their input lives."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from rawmask._arrays.device import Array
+from rawmask._arrays.device import Array, ArrayLike
 from rawmask._arrays.dtypes import FLOAT64, INTEGERS, native
-from rawmask._arrays.placement import as_arrays, beside, namespace
+from rawmask._arrays.errors import ARGUMENT_ERRORS, named
+from rawmask._arrays.placement import as_arrays, device_of, namespace
 from rawmask._autodiff.variable import value_of
+from rawmask._backends import choose_backend
 from rawmask._losses import sequences
-from rawmask._losses.calls import REFUSALS, gather, make_call, named
-from rawmask._problem.catalogue import CATALOGUE, Task
+from rawmask._losses.calls import gather
+from rawmask._losses.docstrings import documented
+from rawmask._problem.call import Call
+from rawmask._problem.catalogue import CATALOGUE, Task, variant
 from rawmask._problem.options import (
     VALUE_OPTIONS,
     IgnoreIndex,
@@ -24,31 +29,37 @@ from rawmask._problem.options import (
 from rawmask._problem.record import summary_field
 
 
-def length_mask(lengths: Any, size: int) -> Array:
+@documented()
+def length_mask(lengths: ArrayLike, size: int) -> Array:
     """True before each length, on a new last axis of `size`.
 
     >>> length_mask([1, 3], 3).tolist()
     [[True, False, False], [True, True, True]]
     """
     (lengths,) = _integers("length_mask", lengths=lengths)
-    with beside(lengths):
+    with device_of(lengths):
         return sequences.length_mask(namespace(lengths).arange, lengths, size)
 
 
-def eos_mask(tokens: Any, eos: int | Sequence[int]) -> Array:
+@documented()
+def eos_mask(tokens: ArrayLike, eos: int | Sequence[int]) -> Array:
     """True up to and including the first `eos` on the last axis. There may be several `eos`.
 
     >>> eos_mask([[5, 0, 7, 0], [5, 6, 7, 8]], eos=0).tolist()
     [[True, True, False, False], [True, True, True, True]]
     """
     (tokens,) = _integers("eos_mask", tokens=tokens)
-    with beside(tokens):
+    with device_of(tokens):
         limits = np.iinfo(np.uint8 if tokens.dtype.kind == "b" else tokens.dtype)
         return sequences.eos_mask(namespace(tokens), tokens, eos, limits)
 
 
+@documented()
 def next_token_labels(
-    tokens: Any, attention_mask: Any = None, position_ids: Any = None, ignore_index: int = -100
+    tokens: ArrayLike,
+    attention_mask: ArrayLike | None = None,
+    position_ids: ArrayLike | None = None,
+    ignore_index: int = -100,
 ) -> Array:
     """int64 labels of the tokens' shape, so that the logits need no slice: step t gets token t + 1.
 
@@ -60,7 +71,7 @@ def next_token_labels(
     """
     given = present(tokens=tokens, attention_mask=attention_mask, position_ids=position_ids)
     arrays = _integers("next_token_labels", **given)
-    with beside(arrays[0]):
+    with device_of(arrays[0]):
         wide = {
             name: x if name == "attention_mask" else x.astype(np.int64, copy=False)
             for name, x in zip(given, arrays, strict=True)
@@ -70,23 +81,24 @@ def next_token_labels(
         return sequences.next_token_labels(namespace(arrays[0]), ignore_index, **wide)
 
 
-def _integers(function: str, **values: Any) -> list[Array]:
+def _integers(function: str, **values: ArrayLike) -> list[Array]:
     arrays = as_arrays({name: value_of(x) for name, x in values.items()})
     for name, array in arrays.items():
         if native(array.dtype) not in INTEGERS and array.size and name != "attention_mask":
             raise TypeError(f"{function}: {name} has dtype {array.dtype}; expected integers.")
-    with beside(array):
+    with device_of(array):
         return [x if x.size else x.astype(np.int64) for x in arrays.values()]
 
 
+@documented()
 def denominator(
-    target: Any,
+    target: ArrayLike,
     *,
-    mask: Any = None,
+    mask: ArrayLike | None = None,
     ignore_index: IgnoreIndex = -100,
     ignore_value: IgnoreValue = None,
-    sample_weight: Any = None,
-    class_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
+    class_weight: ArrayLike | None = None,
     reduction: Reduction = "mean",
 ) -> Array:
     """The `weight` that a loss on this target would have, before any prediction exists.
@@ -100,13 +112,11 @@ def denominator(
     """
     operands = {"target": target} | ({} if class_weight is None else {"class_weight": class_weight})
     options = {"mask": mask, "sample_weight": sample_weight, "reduction": reduction}
-    task = (
-        Task(CATALOGUE["masked_mean"])
-        if class_weight is None
-        else Task(CATALOGUE["cross_entropy"], axis=-1)
-    )
+    task = Task(variant(CATALOGUE["masked_mean"]))
+    if class_weight is not None:
+        task = Task(variant(CATALOGUE["cross_entropy"]), axis=-1)
     try:
-        arrays, settings, backend = gather(task, operands, options, VALUE_OPTIONS)
+        arrays, settings, library = gather(task, operands, options, VALUE_OPTIONS)
         target = arrays["target"]
         if ignore_value is not None:
             task = task._replace(sentinels=ignored_values(ignore_value))
@@ -114,18 +124,19 @@ def denominator(
             task = task._replace(sentinels=ignored_indices(ignore_index))
         classes = () if class_weight is None else (arrays["class_weight"].size,)
         arrays = {"input": absent_input(target, target.shape + classes), **arrays}
-        call = make_call(task, arrays, settings)
-    except REFUSALS as error:
+        call = Call(task, arrays, settings, library)
+        backend = choose_backend(call)
+    except ARGUMENT_ERRORS as error:
         raise named("denominator", error) from None
-    with beside(target):
+    with device_of(target):
         backend.count(call, "denominator")
         summary = call.arrays["summary"]
         weight, invalid = summary_field(summary, "weight"), summary_field(summary, "invalid")
         return namespace(summary).where(invalid == 0, weight, np.nan)
 
 
-def absent_input(neighbour: Array, shape: tuple[int, ...]) -> Array:
+def absent_input(like: Array, shape: tuple[int, ...]) -> Array:
     """Stands for an input in the counting pass, which needs its shape but never reads it."""
-    xp = namespace(neighbour)
-    with beside(neighbour):
+    xp = namespace(like)
+    with device_of(like):
         return xp.broadcast_to(xp.empty((), FLOAT64), shape)

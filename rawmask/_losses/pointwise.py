@@ -1,19 +1,29 @@
 """The public pointwise losses. Each hands its arguments to its entry in the catalogue."""
 
-import inspect
-import numbers
-from collections.abc import Callable
-from typing import Any, Unpack
+from __future__ import annotations
 
-from rawmask._losses.evaluate import evaluate, takes_options
+import inspect
+from collections.abc import Callable
+from typing import Protocol, TypeVar, Unpack
+
+from rawmask._arrays.device import ArrayLike
+from rawmask._losses.docstrings import documented
+from rawmask._losses.evaluate import run
 from rawmask._losses.result import Loss
-from rawmask._problem.catalogue import CATALOGUE, Formula, task_for
+from rawmask._problem.catalogue import Formula
 from rawmask._problem.options import IgnoreValue, Options
 
+ScalarLoss = Callable[[float, float], tuple[float, float]]
+Function = TypeVar("Function", bound=Callable[..., object])
 
-@takes_options
+
+@documented(Options)
 def mse_loss(
-    input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+    input: ArrayLike,
+    target: ArrayLike,
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Unpack[Options],
 ) -> Loss:
     """`(input - target)**2`. Positions whose target equals `ignore_value` are masked.
 
@@ -21,27 +31,29 @@ def mse_loss(
     >>> float(mse_loss([1.0, 2.0, 3.0], [0.0, nan, 1.0], ignore_value=nan))
     2.5
     """
-    task = task_for(CATALOGUE["mse_loss"], {"ignore_value": ignore_value})
-    return evaluate(task, {"input": input, "target": target}, options)
+    return run("mse_loss", **locals())
 
 
-@takes_options
+@documented(Options)
 def l1_loss(
-    input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+    input: ArrayLike,
+    target: ArrayLike,
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Unpack[Options],
 ) -> Loss:
     """`abs(input - target)`.
 
     >>> float(l1_loss([1.0, 2.0, 3.0], [0.0, 0.0, 1.0], mask=[True, False, True]))
     1.5
     """
-    task = task_for(CATALOGUE["l1_loss"], {"ignore_value": ignore_value})
-    return evaluate(task, {"input": input, "target": target}, options)
+    return run("l1_loss", **locals())
 
 
-@takes_options
+@documented(Options)
 def huber_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     delta: float = 1.0,
     ignore_value: IgnoreValue = None,
@@ -52,14 +64,13 @@ def huber_loss(
     >>> float(huber_loss([0.5, 3.0], [0.0, 0.0], reduction="sum"))
     2.625
     """
-    task = task_for(CATALOGUE["huber_loss"], {"ignore_value": ignore_value, "delta": delta})
-    return evaluate(task, {"input": input, "target": target}, options)
+    return run("huber_loss", **locals())
 
 
-@takes_options
+@documented(Options)
 def smooth_l1_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     beta: float = 1.0,
     ignore_value: IgnoreValue = None,
@@ -70,15 +81,14 @@ def smooth_l1_loss(
     >>> float(smooth_l1_loss([1.0, 3.0], [0.0, 0.0], beta=2, reduction="sum"))
     2.25
     """
-    task = task_for(CATALOGUE["smooth_l1_loss"], {"ignore_value": ignore_value, "beta": beta})
-    return evaluate(task, {"input": input, "target": target}, options)
+    return run("smooth_l1_loss", **locals())
 
 
-@takes_options
+@documented(Options)
 def gaussian_nll_loss(
-    input: Any,
-    target: Any,
-    var: Any,
+    input: ArrayLike,
+    target: ArrayLike,
+    var: ArrayLike,
     *,
     full: bool = False,
     eps: float = 1e-6,
@@ -87,60 +97,51 @@ def gaussian_nll_loss(
 ) -> Loss:
     """`(log v + (input - target)**2 / v) / 2`, with `v = max(var, eps)`.
 
-    `full` adds `log(2 pi) / 2`. `var` is a number, or is shaped as a mask is. It may be watched.
+    The variance may be watched too.
 
     >>> float(gaussian_nll_loss([2.0, 0.0], [0.0, 9.0], [1.0, -1.0], ignore_value=9))
     2.0
     """
-    operands, given = {"input": input, "target": target}, {"full": full, "eps": eps}
-    (given if isinstance(var, numbers.Number) else operands)["var"] = var
-    task = task_for(CATALOGUE["gaussian_nll_loss"], given | {"ignore_value": ignore_value})
-    return evaluate(task, operands, options)
+    return run("gaussian_nll_loss", **locals())
 
 
-@takes_options
+@documented(Options)
 def binary_cross_entropy(
-    input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+    input: ArrayLike,
+    target: ArrayLike,
+    *,
+    ignore_value: IgnoreValue = None,
+    **options: Unpack[Options],
 ) -> Loss:
     """`-y log x - (1 - y) log(1 - x)` for probabilities, each logarithm at least -100.
 
     >>> round(float(binary_cross_entropy([0.25, 0.5], [0, 2], ignore_value=2)), 4)
     0.2877
     """
-    task = task_for(CATALOGUE["binary_cross_entropy"], {"ignore_value": ignore_value})
-    return evaluate(task, {"input": input, "target": target}, options)
+    return run("binary_cross_entropy", **locals())
 
 
-@takes_options
+@documented(Options)
 def binary_cross_entropy_with_logits(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
-    pos_weight: Any = 1.0,
+    pos_weight: ArrayLike = 1.0,
     ignore_value: IgnoreValue = None,
     **options: Unpack[Options],
 ) -> Loss:
     """`-pos_weight * y log sigmoid(x) - (1 - y) log sigmoid(-x)`.
 
-    `pos_weight` is a number, one for each index of the last axis, or shaped as a mask is.
-
     >>> round(float(binary_cross_entropy_with_logits([0.0, 0.0], [1, 255], ignore_value=255)), 4)
     0.6931
     """
-    operands = {"input": input, "target": target}
-    if not isinstance(pos_weight, numbers.Number):
-        operands["pos_weight"], pos_weight = pos_weight, 1.0
-    task = task_for(
-        CATALOGUE["binary_cross_entropy_with_logits"],
-        {"ignore_value": ignore_value, "pos_weight": pos_weight},
-    )
-    return evaluate(task, operands, options)
+    return run("binary_cross_entropy_with_logits", **locals())
 
 
-@takes_options
+@documented(Options)
 def sigmoid_focal_loss(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     alpha: float | None = 0.25,
     gamma: float = 2.0,
@@ -154,50 +155,64 @@ def sigmoid_focal_loss(
     >>> round(float(sigmoid_focal_loss([0.0], [1.0], alpha=None)), 4)
     0.1733
     """
-    task = task_for(
-        CATALOGUE["sigmoid_focal_loss"],
-        {"ignore_value": ignore_value, "alpha": alpha, "gamma": gamma},
-    )
-    return evaluate(task, {"input": input, "target": target}, options)
+    return run("sigmoid_focal_loss", **locals())
 
 
-@takes_options
+@documented(Options)
 def masked_mean(
-    input: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+    input: ArrayLike, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
 ) -> Loss:
     """The mean of the kept elements: for losses that you computed yourself.
 
     >>> float(masked_mean([1.0, 2.0, 9.0], ignore_value=9))
     1.5
     """
-    task = task_for(CATALOGUE["masked_mean"], {"ignore_value": ignore_value})
-    return evaluate(task, {"input": input}, options)
+    return run("masked_mean", **locals())
 
 
-def pointwise_loss(function: Callable[[float, float], tuple[float, float]]) -> Callable[..., Loss]:
-    """Make a fused masked loss of `function(input, target) -> (loss, d loss / d input)`.
+class PointwiseLoss(Protocol):
+    def __call__(
+        self,
+        input: ArrayLike,
+        target: ArrayLike,
+        *,
+        ignore_value: IgnoreValue = None,
+        **options: Unpack[Options],
+    ) -> Loss: ...
 
-    Numba compiles the function, which gets two scalars and may use `math`. The result takes
-    `ignore_value` and the options of every loss. On a GPU it runs on `backend="numba-cuda"`.
 
-    >>> @pointwise_loss
-    ... def cubic(x, y):
-    ...     return (x - y) ** 3, 3 * (x - y) ** 2
-    >>> float(cubic([2.0, 5.0], [0.0, -1.0], ignore_value=-1))
-    8.0
+def pointwise_loss(function: ScalarLoss) -> PointwiseLoss:
+    """Make a fused masked loss of a scalar function that gives its own derivative.
+
+    Args:
+        function: Maps `(input, target)` to `(loss, d loss / d input)`. Numba compiles it, so it
+            gets two scalars and may use `math`.
+
+    Returns:
+        A loss with the arguments of `mse_loss`. On a GPU it runs on `backend="numba-cuda"`.
+
+    Example:
+        >>> @pointwise_loss
+        ... def cubic(x, y):
+        ...     return (x - y) ** 3, 3 * (x - y) ** 2
+        >>> float(cubic([2.0, 5.0], [0.0, -1.0], ignore_value=-1))
+        8.0
     """
     formula = users_formula(function)
 
     def loss(
-        input: Any, target: Any, *, ignore_value: IgnoreValue = None, **options: Unpack[Options]
+        input: ArrayLike,
+        target: ArrayLike,
+        *,
+        ignore_value: IgnoreValue = None,
+        **options: Unpack[Options],
     ) -> Loss:
-        task = task_for(formula, {"ignore_value": ignore_value})
-        return evaluate(task, {"input": input, "target": target}, options)
+        return run(formula, options, input=input, target=target, ignore_value=ignore_value)
 
-    return imitating(function, loss)
+    return imitating(function, documented(Options, like="mse_loss")(loss))
 
 
-def users_formula(function: Any) -> Formula:
+def users_formula(function: ScalarLoss) -> Formula:
     function = getattr(function, "py_func", function)  # it may be wrapped by numba.njit
     if not inspect.isfunction(function):
         raise TypeError(f"pointwise_loss needs a Python function, not {type(function).__name__}.")
@@ -210,7 +225,7 @@ def users_formula(function: Any) -> Formula:
     return Formula(function.__name__, "pointwise", "user", function=function)
 
 
-def imitating(function: Any, loss: Callable[..., Any]) -> Callable[..., Any]:
+def imitating(function: object, loss: Function) -> Function:
     """Not functools.wraps, after which help() would show the scalar function's signature."""
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(loss, attribute, getattr(function, attribute))

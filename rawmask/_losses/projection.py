@@ -6,7 +6,8 @@ their gradient in place, and multiply that back. No step reads a device value.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from rawmask._arrays.dtypes import FLOAT64, DType
 from rawmask._arrays.placement import namespace
 from rawmask._backends import Backend, KeptRows
 from rawmask._backends.rounding import divide_up
-from rawmask._losses.calls import make_call
 from rawmask._losses.layer import FACTORS, TEACHERS, Layer, Multiply
+from rawmask._problem.call import Call
 from rawmask._problem.catalogue import Task
+from rawmask._problem.library import Library
 from rawmask._problem.options import Settings
-from rawmask._problem.record import MASKED, STATS, SUMMARY_WORDS
+from rawmask._problem.record import MASKED, SUMMARY_WORDS
 
 CHUNK_BYTES = 2**27  # of logits
 CHUNK_ROWS = 2048  # on a GPU: fewer would not pay for a pass over the weight's gradient
@@ -37,14 +39,15 @@ class Projection:
         self,
         task: Task,
         backend: Backend,
+        library: Library,
         matrices: dict[str, Array],
         by_class: dict[str, Array],
         kept: KeptRows,
         multiply: Multiply | None,
     ) -> None:
         self.task = task._replace(sentinels=(MASKED,)) if task.formula.has_labels else task
-        self.backend, self.by_class, self.kept = backend, by_class, kept
-        self.xp, self.planes = namespace(kept.rows), (len(STATS),) * task.formula.has_entropy
+        self.backend, self.library, self.by_class, self.kept = backend, library, by_class, kept
+        self.xp, self.planes = namespace(kept.rows), task.formula.plane_shape
         self.layer, *self.teachers = (
             Layer(matrices[x], matrices[w], matrices.get(b), multiply)
             for x, w, b in (FACTORS, TEACHERS)
@@ -72,18 +75,18 @@ class Projection:
             else allocate(shapes.get(name, len(weight)), self.real)
             for name in wanted
         }
-        gain, factor = scale, None
+        grad_factor, factor = scale, None
         if layer.is_float16 and wanted and slots:
-            gain = self._float16_boost(upstream)
-            factor = scale / gain
-        gain = gain if upstream is None else gain * upstream
+            grad_factor = self._float16_boost(upstream)
+            factor = scale / grad_factor
+        grad_factor = grad_factor if upstream is None else grad_factor * upstream
 
         most = max((x.stop - x.start for x in chunks), default=0)
         buffer = layer.buffer(most, self.real)
         narrow = layer.buffer(most, layer.dtype) if layer.dtype != self.real and wanted else None
         teachers = [(x, x.weight(), x.buffer(most, x.real)) for x in self.teachers]
         summaries = allocate((len(chunks) or 1, SUMMARY_WORDS), FLOAT64)
-        settings = Settings("sum" if values is None else "none", None, -1.0, 0.0, False, 1.0)
+        settings = Settings("sum" if values is None else "none")
 
         for number, chunk in enumerate(chunks):
             rows = kept.rows[chunk]
@@ -95,11 +98,11 @@ class Projection:
                 arrays["target"] = its_buffer[: len(rows)]
                 teacher.project(self.backend, its_weight, rows, arrays["target"])
             if wanted:  # the logits become their gradient
-                arrays |= {
-                    "gradient": logits,
-                    "upstream": gain[..., chunk] if gain.ndim else gain[None],
-                }
-            call = make_call(self.task, arrays, settings)
+                arrays["gradient"] = logits
+                arrays["upstream"] = (
+                    grad_factor[..., chunk] if grad_factor.ndim else grad_factor[None]
+                )
+            call = Call(self.task, arrays, settings, self.library)
             call.attach("summary", summaries[number])
             self.backend.forward(call, bool(wanted), False)
             if values is not None:
@@ -168,7 +171,7 @@ class Projection:
         return [slice(*pair) for pair in itertools.pairwise(edges)]
 
 
-def spread(xp: Any, upstream: Any, rows: Any, classes: Any) -> tuple[Any, Any, Any]:
+def spread(xp: ModuleType, upstream: Array, rows: Array, classes: Array) -> tuple[Array, ...]:
     """What multiplies each factor's gradient, given what `reached` gives. `xp` may be PyTorch."""
     by_row, by_class = xp.where(rows, upstream, 0), xp.where(classes, upstream, 0)
     return by_row[..., None], by_class[:, None], by_class

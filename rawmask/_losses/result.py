@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
+from typing import Any, Self, cast
 
 import numpy as np
 
 from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
 from rawmask._arrays.errors import DataError, ShapeError
-from rawmask._arrays.placement import as_arrays, beside, namespace, to_host
+from rawmask._arrays.placement import as_arrays, device_of, namespace, to_host
 from rawmask._autodiff.operations import stop_gradient, where
-from rawmask._autodiff.tape import Node
-from rawmask._autodiff.variable import Variable
-from rawmask._losses.overlaps import Dice
-from rawmask._problem.options import number
+from rawmask._autodiff.recording import sum_to_shape
+from rawmask._autodiff.tape import Backward, Node, new_node
+from rawmask._autodiff.variable import Variable, value_of
+from rawmask._problem.options import Settings, number
 from rawmask._problem.record import summary_field
+from rawmask._problem.tables import Dice, Table, mean_value
 
 _FIELDS = ("value", "total", "weight", "count", "invalid", "grad")
 
@@ -39,12 +40,13 @@ class _FromSummary:
 class Loss(Variable):
     """A loss and its bookkeeping. Every field is an array that lives where the input does.
 
-    value: the reduced loss, or one for each position with `reduction="none"`.
-    total: the sum of the weighted losses, in float64.
-    weight: the sum of the kept positions' weights, in float64: a mean's divisor.
-    count: the number of kept positions.
-    invalid: the number of positions with bad data; on the CPU they raise instead.
-    grad: d value / d input, or None unless `grad=True`.
+    Attributes:
+        value: the reduced loss, or one for each position with `reduction="none"`.
+        total: the sum of the weighted losses, in float64.
+        weight: the sum of the kept positions' weights, in float64: a mean's divisor.
+        count: the number of kept positions.
+        invalid: the number of positions with bad data; on the CPU they raise instead.
+        grad: d value / d input, or None unless `grad=True`.
 
     With `by_axis`, the first four have an entry for each index of that axis.
     """
@@ -56,18 +58,18 @@ class Loss(Variable):
     weight: Array = _FromSummary()
     count: Array = _FromSummary()
     invalid: Array = _FromSummary()
-    grad: Array = None
+    grad: Array = cast(Array, None)
     _node: Node | None = None
     _total_node: Node | None = None  # `merge` differentiates the total, not the value
     _divisor: Array = _FromSummary()  # of a mean
     _by_axis: tuple[int, int] | None = None  # counted from the first axis, and from the last
-    _overlaps: Any = None  # Dice's sums, as a Variable
-    _dice: Dice | None = None  # if those are pooled, so that `merge` must add them up
+    _sums: Variable  # of its table, if it has one
+    _pooled: Table | None = None  # that table, if `merge` must add up the sums, not the totals
     _reduction: str
     _summary: Array
     _real: DType
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **fields: object) -> None:
         self.__dict__ = fields
 
     def __float__(self) -> float:
@@ -84,12 +86,12 @@ class Loss(Variable):
         return f"Loss({self._describe_value()}{count}, reduction={self._reduction!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Format 2 adds Dice's overlaps, and format 3 `by_axis` and Dice's ignored classes."""
+        """Format 2 adds Dice's sums, and format 3 `by_axis` and Dice's ignored classes."""
         fields = {name: getattr(self, name) for name in _FIELDS}
-        if self._dice:
-            *options, ignored = self._dice
-            fields |= {"format": 2, "dice": tuple(options), "overlaps": self._overlaps.value}
-            fields |= {"format": 3, "dice": tuple(self._dice)} if ignored else {}
+        if self._pooled:
+            *options, ignored = astuple(self._pooled)
+            fields |= {"format": 2, "dice": tuple(options), "overlaps": self._sums.value}
+            fields |= {"format": 3, "dice": astuple(self._pooled)} if ignored else {}
         if self._by_axis:
             fields |= {"format": 3, "by_axis": self._by_axis}
         return {"format": 1, "reduction": self._reduction, **fields}
@@ -100,47 +102,48 @@ class Loss(Variable):
         vars(self).update({name: state[name] for name in _FIELDS}, _reduction=state["reduction"])
         self._by_axis = state.get("by_axis")
         if "dice" in state:
-            self._dice, self._overlaps = Dice(*state["dice"]), Variable(state["overlaps"])
+            self._pooled, self._sums = Dice(*state["dice"]), Variable(state["overlaps"])
 
     def __copy__(self) -> Self:
-        return type(self)(
-            **{
-                **vars(self),
-                "_node": None,
-                "_total_node": None,
-                "_overlaps": stop_gradient(self._overlaps),
-            }
-        )
+        sums = stop_gradient(vars(self).get("_sums"))
+        return type(self)(**vars(self) | {"_node": None, "_total_node": None, "_sums": sums})
 
 
-def mean_value(total: Any, divisor: Array, empty: float, where: Any = where) -> Any:
-    """`total / divisor`; for a divisor of 0, `empty`, unless that would hide a NaN or inf."""
-    is_empty = (divisor == 0) & (total < math.inf) & (total > -math.inf)
-    return where(is_empty, empty, total / where(divisor == 0, 1, divisor))
+def node_for(inputs: Sequence[Variable], dtype: DType, backward: Backward) -> Node | None:
+    """A kernel gives the second input a gradient at each position, even where it is broadcast."""
+
+    def summed(upstream: Array) -> list[Array | None]:
+        first, second = backward(upstream)
+        return [first, None if second is None else sum_to_shape(second, shape)]
+
+    shape = getattr(inputs[1], "shape", ()) if inputs else ()
+    return new_node(inputs, dtype, summed)
 
 
-def _result(value: Variable, dtype: DType, **fields: Any) -> Loss:
+def _result(value: Variable, dtype: DType, **fields: object) -> Loss:
     value = value.astype(dtype)
     return Loss(value=value.value, _node=value._node, **fields)
 
 
-def dice_result(
-    dice: Dice, overlaps: Variable, reduction: str, empty: float, dtype: DType, **counts: Array
+def table_result(
+    table: Table, sums: Variable, settings: Settings, dtype: DType, **counts: Array
 ) -> Loss:
-    """For "mean", `total` is the value times the kept weight, so that their ratio is the value."""
-    xp, is_pooled = namespace(overlaps.value), reduction == "mean"
-    losses, kept = dice.losses(overlaps, xp.arange(overlaps.shape[-1]), where)
-    samples = xp.asarray((kept != 0).sum(dtype=FLOAT64))
-    total, weight = losses.sum(), kept.sum().value if is_pooled else samples
+    """Of sums that were added up over several calls."""
+    xp, is_pooled = namespace(sums.value), settings.reduction == "mean" and not table.is_additive
+    total, divisor, weight = table.totals(sums, xp.arange(sums.shape[-1]), where)
+    divisor = xp.asarray(value_of(divisor)).astype(FLOAT64)
+    weight = value_of(weight) if is_pooled else divisor
+    divisor = divisor if settings.denominator < 0 else 0 * divisor + settings.denominator
     return _result(
-        mean_value(total, samples, empty),
+        total if settings.reduction == "sum" else mean_value(total, divisor, settings.empty, where),
         dtype,
+        # Pooled, the total is the value times the kept weight, so that their ratio is the value.
         total=xp.asarray(total.value * weight) if is_pooled else total.value,
         weight=weight,
-        _reduction=reduction,
+        _reduction=settings.reduction,
         _total_node=total._node,
-        _dice=dice if is_pooled else None,
-        _overlaps=overlaps,
+        _pooled=table if is_pooled else None,
+        _sums=sums,
         **counts,
     )
 
@@ -151,6 +154,13 @@ def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss:
     The value is `sum(total) / sum(weight)`, or `sum(total)` for `reduction="sum"`; Dice pools its
     classes' sums. A `denominator` that the batches were given plays no part. If they are watched,
     so is the result.
+
+    Args:
+        losses: The results, which have one shape and one reduction, other than "none".
+        empty: The mean's value if no batch has kept anything.
+
+    Returns:
+        A `Loss` without `grad`.
     """
     if isinstance(losses, Loss):
         raise TypeError("merge: got one Loss; expected an iterable of them. Pass [loss].")
@@ -160,19 +170,19 @@ def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss:
     for loss in losses:
         _check_mergeable(loss, first)
         first, dtype = loss if first is None else first, FLOAT64 if loss.dtype == FLOAT64 else dtype
-        with beside(loss.total), np.errstate(invalid="ignore"):
+        with device_of(loss.total), np.errstate(invalid="ignore"):
             for name in ("weight", "count", "invalid"):
                 sums[name] = namespace(loss.total).asarray(sums.get(name, 0) + getattr(loss, name))
             sums["total"] = sums.get("total", 0) + (
-                loss._overlaps if loss._dice else Variable(loss.total, loss._total_node)
+                loss._sums if loss._pooled else Variable(loss.total, loss._total_node)
             )
     if first is None:
         raise ValueError("merge: there are no losses to merge.")
     total, weight, reduction = sums.pop("total"), sums.pop("weight"), first._reduction
-    with beside(weight), np.errstate(all="ignore"):
-        if first._dice:
-            return dice_result(first._dice, total, reduction, empty, dtype, **sums)
-        value = total if reduction == "sum" else mean_value(total, weight, empty)
+    with device_of(weight), np.errstate(all="ignore"):
+        if first._pooled:
+            return table_result(first._pooled, total, Settings(empty=empty), dtype, **sums)
+        value = total if reduction == "sum" else mean_value(total, weight, empty, where)
         sums |= {"total": total.value, "weight": weight, "_total_node": total._node}
         sums["_by_axis"] = first._by_axis
         return _result(value, dtype, _reduction=reduction, **sums)
@@ -198,6 +208,6 @@ def _check_mergeable(loss: object, first: Loss | None) -> None:
         raise ValueError(
             f"merge: the losses mix by_axis={first._by_axis[0]} and by_axis={loss._by_axis[0]}."
         )
-    kinds = [x._dice and (x._dice, x._overlaps.shape) for x in (first, loss)]
+    kinds = [x._pooled and (x._pooled, x._sums.shape) for x in (first, loss)]
     if kinds[0] != kinds[1]:
         raise ValueError("merge: Dice merges only with Dice of the same options and classes.")

@@ -1,6 +1,6 @@
-"""The losses whose kernels give a table of sums: Dice, and any loss with `by_axis`."""
+"""The `Loss` of a call whose kernels give a table of sums."""
 
-from typing import Any
+import inspect
 
 import numpy as np
 
@@ -8,102 +8,96 @@ from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import FLOAT64
 from rawmask._arrays.placement import namespace
 from rawmask._autodiff.tape import new_node
-from rawmask._autodiff.variable import Variable, is_watched
-from rawmask._backends import SAVED, Backend
+from rawmask._autodiff.variable import Variable
+from rawmask._backends import Backend
 from rawmask._losses.backward import Backward
-from rawmask._losses.calls import make_call
-from rawmask._losses.overlaps import Dice
-from rawmask._losses.result import Loss
+from rawmask._losses.result import Loss, node_for
 from rawmask._problem.call import Call
-from rawmask._problem.catalogue import Task
-from rawmask._problem.layout import Shape
-from rawmask._problem.options import MEANS, Settings
-from rawmask._problem.record import INPUTS, SUMMARY
+from rawmask._problem.record import INPUTS, SAVED, Summary
 
-_RESULTS = SUMMARY.names[:-1]
+_RESULTS = tuple(inspect.get_annotations(Summary))[:-1]
+_quietly = np.errstate(all="ignore")
 
 
-def checked(task: Task, settings: Settings, has_denominator: bool) -> Task:
-    """The task with its `by_axis`."""
-    if not task.formula.has_overlaps:
-        return task._replace(by_axis=settings.by_axis)
-    if settings.reduction not in MEANS:
-        raise ValueError(
-            f"reduction is {settings.reduction!r}, but Dice is no sum over positions; "
-            "expected 'mean' or 'sequence_mean'."
-        )
-    if has_denominator or settings.denominator >= 0 or settings.by_axis is not None:
-        raise ValueError("Dice takes neither denominator nor by_axis. To pool batches, use merge.")
-    return task
-
-
-def along_axis(call: Call) -> Shape:
-    """The shape in which a value for each index broadcasts over the positions."""
-    return tuple(n if axis == call.problem.by_axis else 1 for axis, n in enumerate(call.positions))
-
-
-def compute(task: Task, settings: Settings, backend: Backend, call: Call, watched: Any) -> Loss:
-    xp, is_dice = namespace(call.arrays["input"]), task.formula.has_overlaps
-    length = 1 if is_dice else call.problem.table[1]
-    call.attach("results", xp.empty((len(_RESULTS), length), FLOAT64))
-    return (_dice if is_dice else _by_axis)(task, settings, backend, call, watched)
-
-
-def _fields(call: Call) -> dict[str, Array]:
-    """Views of the table's `results`."""
-    results, dtypes = call.arrays["results"], {"value": call.problem.real, "count": np.int64}
-    return {
-        name: results[i].view(dtypes.get(name, FLOAT64))[: results.shape[1]]
+def compute(call: Call, backend: Backend, watched: tuple[Variable, ...], second: bool) -> Loss:
+    problem, is_additive = call.problem, call.problem.table and call.problem.table.is_additive
+    length = problem.table_shape[1] if is_additive else 1
+    call.allocate("results", (len(_RESULTS), length), FLOAT64)
+    dtypes = {"value": problem.real, "count": np.dtype(np.int64)}
+    fields = {
+        name: call.arrays["results"][i].view(dtypes.get(name, FLOAT64))[:length]
         for i, name in enumerate(_RESULTS)
     }
+    if is_additive:
+        return _one_for_each_index(call, backend, fields, watched, second)
+    return _one_for_all(call, backend, {name: x[0, ...] for name, x in fields.items()}, watched)
 
 
-def _by_axis(task: Task, settings: Settings, backend: Backend, call: Call, watched: Any) -> Loss:
-    arrays, shape, fields = call.arrays, along_axis(call), _fields(call)
-    scale, is_mean = fields.pop("scale").reshape(shape), settings.reduction == "mean"
-    if settings.grad and is_mean:  # which needs each index's divisor first
-        backend.count(call, task.formula.loss)
+def _sums(call: Call, watched: tuple[Variable, ...], backward: Backward) -> Variable:
+    dense = namespace(call.arrays["table"]).ascontiguousarray
+    node = node_for(watched, call.problem.real, lambda x: backward.of_table(dense(x)))
+    return Variable(call.arrays["table"], node)
+
+
+def _one_for_each_index(
+    call: Call,
+    backend: Backend,
+    fields: dict[str, Array],
+    watched: tuple[Variable, ...],
+    second: bool,
+) -> Loss:
+    arrays, settings, axis, scale = (
+        call.arrays,
+        call.settings,
+        call.problem.by_axis,
+        fields["scale"],
+    )
+    if settings.grad and settings.reduction == "mean":  # which needs each index's divisor first
+        backend.count(call, call.task.formula.loss)
         operands = {name: x for name, x in arrays.items() if name in (*INPUTS, "gradient")}
-        call = make_call(task, operands | {"upstream": scale}, settings)
+        along = [n if i == axis else 1 for i, n in enumerate(call.positions)]
+        call = Call(
+            call.task, operands | {"upstream": scale.reshape(along)}, settings, call.library
+        )
         call.is_counted = True
         for name in arrays.keys() & {*SAVED, "table", "results"}:
             call.attach(name, arrays[name])
     backend.forward(call, settings.grad, bool(watched))
     arrays.update(call.arrays)
 
-    del fields["divisor"]
-    fields["_by_axis"] = call.problem.by_axis, (call.problem.by_axis or 0) - len(shape)
-    loss = Loss(**fields, _summary=arrays["summary"], _reduction=settings.reduction)
-    if watched:
-        backward = Backward(task, settings, backend, call, is_watched(watched[1]))
-        spread = np.errstate(all="ignore")(lambda upstream: upstream.reshape(shape) * scale)
-        loss._node = new_node(watched, call.problem.real, lambda x: backward(spread(x)))
-        loss._total_node = new_node(watched, FLOAT64, lambda x: backward(x.reshape(shape)))
-    return loss
-
-
-def _dice(task: Task, settings: Settings, backend: Backend, call: Call, watched: Any) -> Loss:
-    arrays, real, xp = call.arrays, call.problem.real, namespace(call.arrays["input"])
-    given = {"gradient": arrays.pop("gradient")} if "gradient" in arrays else {}
-    if settings.grad or watched:
-        call.attach("slopes", xp.empty((call.samples, *call.problem.table), real))
-    backend.forward(call, False, True)
-    slopes, backward = arrays.pop("slopes", None), Backward(task, settings, backend, call, False)
-
-    def pull_back(of_table: Array) -> list[Array]:
-        of_table = xp.ascontiguousarray(of_table)
-        return [backward.run(task, backward.operands | given, table=of_table)["gradient"]]
-
-    if settings.grad:
-        (arrays["gradient"],) = pull_back(slopes)
-    overlaps = Variable(arrays["table"], new_node(watched[:1], real, pull_back))
-    fields = {name: x[0, ...] for name, x in _fields(call).items()}
+    backward = Backward.after(call, second)
+    of_value = _quietly(lambda upstream: backward.of_index(upstream * scale))
     return Loss(
-        **{name: fields[name] for name in ("value", "total", "weight")},
-        _node=new_node([overlaps], real, np.errstate(all="ignore")(lambda x: [x * slopes])),
-        _total_node=new_node([overlaps], FLOAT64, lambda x: [x * fields["divisor"] * slopes]),
+        **{name: fields[name] for name in ("value", "total", "weight", "count")},
+        _node=node_for(watched, call.problem.real, of_value),
+        _total_node=node_for(watched, FLOAT64, backward.of_index),
+        _sums=_sums(call, watched, backward),
         _summary=arrays["summary"],
         _reduction=settings.reduction,
-        _dice=Dice.of_task(task, call.problem.table[1]) if settings.reduction == "mean" else None,
-        _overlaps=overlaps,
+        _by_axis=(axis, (axis or 0) - len(call.positions)),
+    )
+
+
+def _one_for_all(
+    call: Call, backend: Backend, fields: dict[str, Array], watched: tuple[Variable, ...]
+) -> Loss:
+    """The kernel that takes the step from the sums to the value also gives the sums' gradient."""
+    arrays, settings, problem = call.arrays, call.settings, call.problem
+    given = {"gradient": arrays.pop("gradient")} if "gradient" in arrays else {}
+    if settings.grad or watched:
+        call.allocate("table_gradient", (call.samples, *problem.table_shape), problem.real)
+    backend.forward(call, False, True)
+    of_sums, backward = arrays.get("table_gradient", 0), Backward.after(call, False)
+    if settings.grad:
+        backward.operands |= given
+        arrays["gradient"] = backward.of_table(of_sums)[0]
+    sums, divisor = _sums(call, watched, backward), fields["divisor"]
+    return Loss(
+        **{name: fields[name] for name in ("value", "total", "weight")},
+        _node=new_node([sums], problem.real, _quietly(lambda x: [x * of_sums])),
+        _total_node=new_node([sums], FLOAT64, lambda x: [x * divisor * of_sums]),
+        _sums=sums,
+        _pooled=problem.table if settings.reduction == "mean" else None,
+        _summary=arrays["summary"],
+        _reduction=settings.reduction,
     )

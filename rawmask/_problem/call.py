@@ -7,16 +7,14 @@ has its shapes checked, and then finds the problem that the other sizes have.
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import INTEGERS, DType, arithmetic_dtype
-from rawmask._arrays.errors import ShapeError
-from rawmask._arrays.placement import address_of
+from rawmask._arrays.errors import Advice, Message, ShapeError
 from rawmask._problem import shapes
-from rawmask._problem.catalogue import CAPPED, Formula, Task, variant
+from rawmask._problem.catalogue import CAPPED, Formula, Task, Variant, variant
 from rawmask._problem.layout import (
     Layout,
     Shape,
@@ -28,26 +26,28 @@ from rawmask._problem.layout import (
     sentinel_bits,
     without,
 )
+from rawmask._problem.library import Allocate, Library, Spec
 from rawmask._problem.options import MEANS, Settings
 from rawmask._problem.record import (
+    BATCH,
+    BATCH_OFFSET,
     CALL,
-    INDEX_FIELDS,
     MAX_LEFT_OUT,
-    OVERLAPS,
     PARAMETER_ARRAYS,
     WORD_OF,
     Words,
-    with_numbers,
     words_of,
 )
+from rawmask._problem.tables import Table
 
-# Up to this many classes, a backward pass computes a row's statistics again. That moves fewer
-# bytes than saving them.
-SHORT_ROW = 96
-
-WEIGHT_CANCELS = (
-    "sample_weight is constant along each sequence, so reduction='sequence_mean' cancels it. To "
-    "weigh sequences, multiply the values of reduction='none' and pass those to masked_mean."
+WEIGHT_CANCELS = Message(
+    "sample_weight is constant along each sequence, so ",
+    shapes.BY_SEQUENCE,
+    " cancels it.",
+    Advice(
+        " To weigh sequences, multiply the values of reduction='none' and pass those to "
+        "masked_mean."
+    ),
 )
 
 
@@ -55,7 +55,7 @@ WEIGHT_CANCELS = (
 class Problem:
     """All that decides which kernels run. The number of positions is no part of it."""
 
-    formula: Formula
+    formula: Variant
     dtype: DType
     real: DType  # the type of the arithmetic
     axis: int | None
@@ -65,7 +65,8 @@ class Problem:
     keeps_all: bool  # so a mean's divisor is the number of positions
     order: Shape  # in which the kernels take the positions' axes; () is their own
     gradient_order: Shape  # of a new gradient's axes in memory, which follows the input's
-    table: Shape  # its fields and indices, or () if the result is no table
+    table: Table | None
+    table_shape: Shape  # of one sample: its fields and indices
     by_axis: int | None
     per_sample: bool  # the table has a part for each index of the first axis
     warning: str | None
@@ -76,40 +77,50 @@ class Problem:
 class Call:
     """A problem with its data: what a backend is given.
 
-    A backend needs only the addresses in the record. Where it finds none for an output, it
-    allocates one and attaches it.
+    A backend needs only the addresses in the record. It allocates the outputs that the call lacks.
     """
 
-    __slots__ = (
-        "arrays",
-        "has_denominator",
-        "is_counted",
-        "positions",
-        "problem",
-        "record",
-        "size",
-    )
-
-    def __init__(self, described: "Described", settings: Settings, arrays: dict[str, Any]) -> None:
-        """`arrays` go by their names in the record, to which the caller writes their addresses."""
-        self.problem, self.positions, self.size, length = described
-        _, _, denominator, empty, _, grad_scale, _ = settings
-        self.record = with_numbers(
-            self.problem.record, self.size, length, denominator, empty, grad_scale
-        )
+    def __init__(
+        self, task: Task, arrays: dict[str, Array], settings: Settings, library: Library
+    ) -> None:
+        """It takes `arrays` over. They go by their names in the record, and the input is first."""
+        reduction, _, denominator, empty, _, grad_scale, by_axis = settings
+        self.has_denominator = denominator >= 0 or "denominator" in arrays
+        if by_axis is not None or task.formula.table:
+            task = with_table(task, settings, self.has_denominator)
+        if task.sentinels and "target" not in arrays:  # without a target, the input holds them
+            arrays["target"] = arrays["input"]
+        self.task, self.arrays, self.settings, self.library = task, arrays, settings, library
+        problem, positions, size, length = describe(task, reduction, *library.specs(arrays))
+        self.problem, self.positions, self.size = problem, positions, size
+        self.sequences = positions[0] if problem.reduction == "sequence_mean" else 0
+        self.samples = positions[0] if problem.per_sample else 1  # of the table
         self.is_counted = False  # an earlier `count` has left its results in the arrays
-        self.arrays, self.has_denominator = arrays, denominator >= 0 or "denominator" in arrays
+        self.scratch: object = None  # the backend's, which lives as long as the call
+        self.record = record = problem.record[:]
+        BATCH.pack_into(record, BATCH_OFFSET, size, length, denominator, empty, grad_scale)
+        for name, array in arrays.items():
+            record[WORD_OF[name]] = library.address_of(array)
 
     def attach(self, name: str, array: Array) -> None:
-        self.arrays[name], self.record[WORD_OF[name]] = array, address_of(array)
+        self.arrays[name], self.record[WORD_OF[name]] = array, self.library.address_of(array)
 
-    @property
-    def sequences(self) -> int:
-        return self.positions[0] if self.problem.reduction == "sequence_mean" else 0
+    def allocate(
+        self, name: str, shape: Shape, dtype: DType, order: Shape = (), by: Allocate | None = None
+    ) -> None:
+        """Unless the call has it. `order` is that of its axes in memory."""
+        if name not in self.arrays:
+            library = self.library
+            array = (by or library.empty)(permuted(shape, order) if order else shape, dtype)
+            array = library.transpose(array, np.argsort(order).tolist()) if order else array
+            self.arrays[name], self.record[WORD_OF[name]] = array, library.address_of(array)
 
-    @property
-    def samples(self) -> int:
-        return self.positions[0] if self.problem.per_sample else 1
+
+def with_table(task: Task, settings: Settings, has_denominator: bool) -> Task:
+    if task.formula.table:
+        task.formula.table.check(settings, has_denominator)
+        return task
+    return task._replace(by_axis=settings.by_axis)
 
 
 # The problem, the positions' shape, their number, and a sequence's length.
@@ -117,21 +128,21 @@ Described = tuple[Problem, Shape, int, int]
 
 
 @functools.lru_cache(maxsize=512)
-def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType]) -> Described:
-    """Each array is given by its name, shape, strides and dtype. The input comes first."""
+def describe(task: Task, reduction: str, *arrays: Spec) -> Described:
+    """The input comes first."""
     input = arrays[0][1]
     axis = None if task.axis is None else shapes.class_axis(input, task.axis)
     positions = without(input, axis)
     size = length = math.prod(positions)
     if reduction == "sequence_mean":
         if not positions:
-            raise ShapeError("reduction='sequence_mean' needs positions with at least one axis.")
+            raise ShapeError(
+                Message(shapes.BY_SEQUENCE, " needs positions with at least one axis.")
+            )
         length = math.prod(positions[1:])
 
     layouts, order = [], _order(reduction, arrays) if axis is None else ()
     for name, shape, strides, dtype in arrays:
-        if name == "values":
-            continue
         class_axis = axis if name == "input" else _checked(name, shape, dtype, task, input, axis)
         if order:
             missing = len(order) - len(shape)
@@ -141,16 +152,13 @@ def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType
             layout = layout._replace(step=0)
         layouts.append((name, layout))
     classes, inner = (0, 1) if axis is None else (input[axis], math.prod(input[axis + 1 :]))
-    indices = run = 0
-    if task.by_axis is not None:
-        name = "axis" if task.formula.has_overlaps else "by_axis"
-        by_axis = shapes.position_axis(name, task.by_axis, positions, reduction)
+    indices, run = classes * bool(task.table), 0
+    if task.table and task.by_axis is not None:
+        by_axis = shapes.position_axis(task.table.axis_name, task.by_axis, positions, reduction)
         task = task._replace(by_axis=by_axis)
         inside = permuted(positions, order)[(order.index(by_axis) if order else by_axis) + 1 :]
         indices, run = positions[by_axis], math.prod(inside) or 1
-    elif task.formula.has_overlaps:
-        indices = shapes.dice_classes(classes)
-    warning = _trap(task.formula, classes, reduction, length, arrays)
+    warning = _warning(task.formula, classes, reduction, length, arrays)
     gradient_order = order
     if axis is not None and classes > 1 and inner > 1 and layouts[0][1].has_contiguous_rows:
         gradient_order, inner = (*without(tuple(range(len(input))), axis), axis), 1
@@ -159,20 +167,21 @@ def describe(task: Task, reduction: str, *arrays: tuple[str, Shape, Shape, DType
     return problem, positions, size, length or 1
 
 
-def _order(reduction: str, arrays: Any) -> Shape:
-    """A pointwise kernel walks through its output in order, or else through its input."""
-    _, shape, strides, _ = next((x for x in arrays if x[0] in ("gradient", "values")), arrays[0])
+def _order(reduction: str, arrays: tuple[Spec, ...]) -> Shape:
+    """A pointwise kernel walks through its gradient in order, or else through its input."""
+    _, shape, strides, _ = next((x for x in arrays if x[0] == "gradient"), arrays[0])
     order = memory_order(shape, strides)
     return () if reduction == "sequence_mean" and order and order[0] else order
 
 
-def _trap(formula: Formula, classes: int, reduction: str, length: int, arrays: Any) -> str | None:
+def _warning(
+    formula: Formula, classes: int, reduction: str, length: int, arrays: tuple[Spec, ...]
+) -> str | None:
     """What is valid, but can hardly be meant."""
-    if classes == 1 and (formula.takes_logits or formula.has_overlaps):
-        advice = "sigmoid_dice_loss" if formula.has_overlaps else "binary_cross_entropy_with_logits"
+    if classes == 1 and formula.for_one_logit:
         return (
             "a softmax over one class is always 1, so there is nothing to learn. "
-            f"Check the class axis, or for one logit use {advice}."
+            f"Check the class axis, or for one logit use {formula.for_one_logit}."
         )
     for name, shape, strides, dtype in (
         arrays if reduction == "sequence_mean" and length > 1 else ()
@@ -238,8 +247,8 @@ def _check_label_dtype(shape: Shape, dtype: DType, input: Shape) -> None:
 def _check_range(task: Task, real: DType) -> None:
     """The kernels round the options to `real`. A logit's factors also need room for the logit."""
     formula, limit = task.formula, 2.0 ** (np.finfo(real).maxexp - 28)
-    numbers = () if formula.has_overlaps else zip(formula.parameters, task.parameters, strict=False)
-    wrong = [x.name for x, value in numbers if value > float(np.finfo(real).max) and not x.is_bound]
+    numbers = zip(formula.parameters, task.parameters, strict=False)
+    wrong = [x.name for x, value in numbers if value > float(np.finfo(real).max) and x.must_fit]
     for i, factor in enumerate(task.transform):
         is_capped = (formula.transform, formula.teacher_transform)[i // 2] == CAPPED
         if (is_capped or i % 2 == 0) and not 1 / limit <= factor <= limit:
@@ -269,7 +278,7 @@ def _problem(
     dtype = layouts["input"].dtype
     if "class_mask" in layouts:
         formula = variant(formula, masks_classes=True)
-    if task.by_axis is not None and not formula.has_overlaps:
+    if task.by_axis is not None and not formula.table:
         formula = variant(formula, by_index=True)
     if "weight" in layouts and axis is None:
         formula = variant(formula, has_weight=True)
@@ -281,9 +290,8 @@ def _problem(
     )
 
     # The kernels first add a table up, and take its means afterwards.
-    fields = OVERLAPS if formula.has_overlaps else INDEX_FIELDS
-    table = (fields, indices) if formula.has_overlaps or task.by_axis is not None else ()
-    call = np.zeros((), CALL)
+    kind, call = task.table, np.zeros((), CALL)
+    table = kind.of(formula.has_labels, task.parameters, task.sentinels, indices) if kind else None
     per_sample, call["table_mean"] = (
         bool(table) and reduction == "sequence_mean",
         reduction == "mean",
@@ -293,9 +301,8 @@ def _problem(
     call["classes"], call["has_labels"] = classes, formula.has_labels
     call["averages"], call["keeps_all"] = reduction in MEANS, keeps_all and reduction == "mean"
     _check_range(task, arithmetic_dtype(dtype))
-    if formula.has_overlaps:
-        ignored = task.sentinels if formula.has_labels else ()
-        left_out = shapes.dice_left_out(indices, task.parameters[0], ignored)
+    if table:
+        left_out = table.left_out(indices)
         call["left_out"] = [*left_out, *[-1] * (MAX_LEFT_OUT - len(left_out))]
     with np.errstate(over="ignore"):
         for name, values in (("parameters", task.parameters), ("transform", task.transform)):
@@ -322,6 +329,7 @@ def _problem(
         order=order,
         gradient_order=gradient_order,
         table=table,
+        table_shape=(table.fields, indices) if table else (),
         by_axis=task.by_axis,
         per_sample=per_sample,
         warning=warning,

@@ -1,13 +1,16 @@
 """The catalogue of losses. The record, the backends, the adapter and the command all read it."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple
 
 from rawmask._arrays.errors import integer
 from rawmask._problem.options import flag, ignored_indices, ignored_values, in_range, number
+from rawmask._problem.record import SAVED_FIELDS, STATS
+from rawmask._problem.tables import Dice, Table
 
 # What is done to each logit as it is loaded: nothing, `inner * x`, or `outer * tanh(inner * x)`.
 UNCHANGED, SCALED, CAPPED = range(3)
@@ -22,13 +25,13 @@ class Parameter(NamedTuple):
 
     name: str
     default: float
+    meaning: str  # for docstrings and the command's help
     high: float = math.inf
     allows_zero: bool = True
     allows_none: bool = False  # which the formula gets as -1
-    allows_array: bool = False  # with a value for each position; only the first parameter may
-    is_bound: bool = False  # so that it may round to infinity
+    must_fit: bool = True  # the type of the arithmetic, without rounding to infinity
 
-    def checked(self, value: Any) -> float:
+    def checked(self, value: object) -> float:
         if value is None and self.allows_none:
             return -1.0
         if isinstance(self.default, bool):
@@ -40,36 +43,31 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """An entry: what a loss takes, and what the kernels must know about its mathematics."""
+    """An entry of the catalogue: what a loss is."""
 
     loss: str  # the public function
     kind: Literal["pointwise", "labels", "soft targets", "pairs"]
-    name: str  # of its function in formulas.py; in CamelCase, of its struct in formulas.cuh
+    name: str = "own_kernel"  # its function in formulas.py; in CamelCase, its struct in the C++
+    # What it takes.
     parameters: tuple[Parameter, ...] = ()
     has_target: bool = True
+    takes_logits: bool = False  # and so `logit_scale`, `softcap` and `class_mask`
     unit_input: bool = False  # an input outside [0, 1] is bad data
     unit_target: bool = False
     positive_parameter: bool = False  # a negative value of the first parameter is bad data
+    for_one_logit: str | None = None  # what to use in place of a softmax over one class
+    # What it gives.
+    planes: tuple[str, ...] = ()  # of its values, if a position has more than its loss
+    table: type[Table] | None = None  # if its kernel gives sums for each class, not a loss
     second_input: str | None = None  # the other argument that has a gradient
+    has_perplexity: bool = False  # while its parameters are 0
+    # What the kernels must know about its mathematics.
+    kernel: str | None = None  # its own, if those of its kind cannot serve it
     weighs_classes: bool = False  # the kernel sums `weight[j]` and `weight[j] * log p[j]`
     subtracts_entropy: bool = False  # and then also `weight[j] * log weight[j]`
-    has_perplexity: bool = False  # while its parameters are 0
-    smoothed: "Formula | None" = None  # takes over where the first parameter is not 0
-    takes_logits: bool = False  # and so `logit_scale`, `softcap` and `class_mask`
-    has_entropy: bool = False  # its values are a row's STATS, not one loss
     picks_label: bool = False  # the input holds log-probabilities, of which it reads one
-    pairing: int = COSINE
-    has_overlaps: bool = False  # the kernel gives OVERLAPS for each class, not a loss
-    # These follow from a call's arguments.
-    transform: int = UNCHANGED
-    teacher_transform: int = UNCHANGED
-    has_high_cap: bool = False  # above HIGH_CAP
-    masks_classes: bool = False
-    adjusts_target: bool = False  # a soft target is smoothed, and multiplied by `weight`
-    has_weight: bool = False  # a pointwise loss is multiplied by `weight`
-    by_index: bool = False  # there is a result, and an upstream, for each index of `by_axis`
-    second_gradient: bool = False  # that of `second_input` is written to `values`
-    function: Callable[..., Any] | None = None  # a user's, in place of the two files
+    smoothed: "Formula | None" = None  # takes over where the first parameter is not 0
+    function: Callable[..., tuple[float, ...]] | None = None  # a user's, in place of `name`
 
     @functools.cached_property
     def has_labels(self) -> bool:
@@ -79,117 +77,133 @@ class Formula:
     def is_soft(self) -> bool:
         return self.kind == "soft targets"
 
-    @functools.cached_property
+    @property
     def has_domain(self) -> bool:
         return self.unit_target or self.positive_parameter
+
+    @property
+    def has_entropy(self) -> bool:
+        return "entropy" in self.planes
+
+    @functools.cached_property
+    def plane_shape(self) -> tuple[int, ...]:
+        """What comes before the positions in its values' shape."""
+        return (len(self.planes),) if self.planes else ()
+
+    @functools.cached_property
+    def keywords(self) -> tuple[str, ...]:
+        for_labels = ("class_weight", "ignore_index") * (self.has_labels and not self.table)
+        return (*(x.name for x in self.parameters), *for_labels)
 
     @functools.cached_property
     def saved_fields(self) -> int:
         """The reals that a backward pass needs of each long row."""
         if self.kind == "pairs":
             return 6 * self.takes_logits
-        return 0 if self.picks_label or self.has_overlaps else 4
+        return 0 if self.picks_label or self.table else SAVED_FIELDS
 
 
-# The traits that the kernels are compiled for.
+@dataclass(frozen=True, eq=False)
+class Variant(Formula):
+    """A formula with what one call's arguments add. Each variant is compiled once."""
+
+    transform: int = UNCHANGED
+    teacher_transform: int = UNCHANGED
+    has_high_cap: bool = False  # above HIGH_CAP
+    pairing: int = COSINE
+    masks_classes: bool = False
+    adjusts_target: bool = False  # a soft target is smoothed, and multiplied by `weight`
+    has_weight: bool = False  # a pointwise loss is multiplied by `weight`
+    by_index: bool = False  # there is a result, and an upstream, for each index of `by_axis`
+    second_gradient: bool = False  # that of `second_input` is written too
+
+
+@functools.cache  # so the same changes give the same object
+def variant(formula: Formula, **changes: Any) -> Variant:
+    if isinstance(formula, Variant) and not changes:
+        return formula
+    return Variant(**{x.name: getattr(formula, x.name) for x in fields(formula)} | changes)
+
+
+# What the kernels are compiled for.
 TRAITS = (
-    "has_target", "has_labels", "is_soft", "unit_input", "unit_target", "weighs_classes",
-    "subtracts_entropy", "has_entropy", "picks_label", "pairing", "transform", "teacher_transform",
-    "masks_classes", "adjusts_target", "positive_parameter", "has_domain", "has_weight", "by_index",
-    "second_gradient", "has_high_cap",
+    "has_target", "has_labels", "is_soft", "unit_input", "unit_target", "positive_parameter",
+    "has_domain", "weighs_classes", "subtracts_entropy", "has_entropy", "picks_label",
+    *inspect.get_annotations(Variant),
 )  # fmt: skip
-variant = functools.cache(replace)  # the same changes give the same object
 
-_GAMMA = Parameter("gamma", 2.0)
+_GAMMA = Parameter("gamma", 2.0, "The exponent of `1 - p`.")
 _DICE = (
-    Parameter("include_background", True, high=1),
-    Parameter("smooth", 1e-5),
-    Parameter("alpha", 0.5),
-    Parameter("beta", 0.5),
-    Parameter("cross_entropy_weight", 0.0),
+    Parameter("include_background", True, "False leaves class 0 out of the mean.", high=1),
+    Parameter("smooth", 1e-5, "Is added to each ratio's two parts.", must_fit=False),
+    Parameter("alpha", 0.5, "The weight of the false positives.", must_fit=False),
+    Parameter("beta", 0.5, "The weight of the false negatives.", must_fit=False),
+    Parameter("cross_entropy_weight", 0.0, "Adds this much cross-entropy.", must_fit=False),
 )
-_CROSS_ENTROPY = Formula(
+_on_logits = functools.partial(
+    Formula, takes_logits=True, for_one_logit="binary_cross_entropy_with_logits"
+)
+_CROSS_ENTROPY = _on_logits(
     "cross_entropy",
     "labels",
     "cross_entropy",
-    (Parameter("label_smoothing", 0.0, high=1), Parameter("z_loss", 0.0)),
+    (
+        Parameter("label_smoothing", 0.0, "The share of a uniform target, as in PyTorch.", high=1),
+        Parameter("z_loss", 0.0, "Adds `class_weight[label] * z_loss * logsumexp(input)**2`."),
+    ),
     has_perplexity=True,
-    takes_logits=True,
 )
-_SOFT = Formula(
-    "soft_cross_entropy",
-    "soft targets",
-    "soft_cross_entropy",
-    weighs_classes=True,
-    takes_logits=True,
+_SOFT = _on_logits("soft_cross_entropy", "soft targets", "soft_cross_entropy", weighs_classes=True)
+_DISTILLATION = (
+    Parameter("temperature", 1.0, "Divides both models' logits.", allows_zero=False),
+    Parameter("beta", 0.0, "0 gives the forward KL divergence, and 1 the reverse.", high=1),
 )
+_DELTA = Parameter("delta", 1.0, "Where the loss turns linear.", allows_zero=False, must_fit=False)
+_BETA = Parameter("beta", 1.0, "Where the loss turns linear.")
+_GAUSSIAN = (
+    Parameter("var", 1.0, "The variance: a number, or shaped as a mask is."),
+    Parameter("full", False, "Adds the constant `log(2 pi) / 2`.", high=1),
+    Parameter("eps", 1e-6, "The least variance."),
+)
+_LEAST_LENGTH = Parameter("eps", 1e-8, "The least length that a row counts as having.")
+_POS_WEIGHT = Parameter(
+    "pos_weight", 1.0, "A number, one for each index of the last axis, or shaped as a mask is."
+)
+_ALPHA = Parameter(
+    "alpha", 0.25, "Weighs positives, and `1 - alpha` negatives.", high=1, allows_none=True
+)
+_regression = functools.partial(Formula, second_input="target")
+_binary = functools.partial(Formula, unit_target=True)
+_dice = functools.partial(Formula, parameters=_DICE, table=Dice)
 _ENTRIES = (
     replace(
         _CROSS_ENTROPY,
         smoothed=replace(_CROSS_ENTROPY, name="smoothed_cross_entropy", weighs_classes=True),
     ),
-    Formula("focal_loss", "labels", "focal", (_GAMMA,), takes_logits=True),
+    _on_logits("focal_loss", "labels", "focal", (_GAMMA,)),
     Formula("nll_loss", "labels", "likelihood", has_perplexity=True, picks_label=True),
-    Formula("token_stats", "labels", "token_stats", takes_logits=True, has_entropy=True),
-    Formula(
-        "distillation_loss",
-        "pairs",
-        "own_kernel",
-        (Parameter("temperature", 1.0, allows_zero=False), Parameter("beta", 0.0, high=1)),
-        takes_logits=True,
-    ),
+    _on_logits("token_stats", "labels", "log_likelihood", planes=STATS),
+    _on_logits("distillation_loss", "pairs", parameters=_DISTILLATION),
     _SOFT,
     replace(_SOFT, loss="kl_divergence", name="kl_divergence", subtracts_entropy=True),
-    Formula("mse_loss", "pointwise", "squared_error", second_input="target"),
-    Formula("l1_loss", "pointwise", "absolute_error", second_input="target"),
-    Formula(
-        "huber_loss",
-        "pointwise",
-        "huber",
-        (Parameter("delta", 1.0, allows_zero=False, is_bound=True),),
-        second_input="target",
-    ),
-    Formula(
-        "smooth_l1_loss", "pointwise", "smooth_l1", (Parameter("beta", 1.0),), second_input="target"
-    ),
+    _regression("mse_loss", "pointwise", "squared_error"),
+    _regression("l1_loss", "pointwise", "absolute_error"),
+    _regression("huber_loss", "pointwise", "huber", (_DELTA,)),
+    _regression("smooth_l1_loss", "pointwise", "smooth_l1", (_BETA,)),
     Formula(
         "gaussian_nll_loss",
         "pointwise",
         "gaussian",
-        (
-            Parameter("var", 1.0, allows_array=True),
-            Parameter("full", False, high=1),
-            Parameter("eps", 1e-6),
-        ),
+        _GAUSSIAN,
         positive_parameter=True,
         second_input="var",
     ),
-    Formula("cosine_loss", "pairs", "own_kernel", (Parameter("eps", 1e-8),), second_input="target"),
-    Formula("dice_loss", "labels", "own_kernel", _DICE, has_overlaps=True),
-    Formula(
-        "sigmoid_dice_loss", "pointwise", "own_kernel", _DICE, unit_target=True, has_overlaps=True
-    ),
-    Formula(
-        "binary_cross_entropy",
-        "pointwise",
-        "binary_cross_entropy",
-        unit_input=True,
-        unit_target=True,
-    ),
-    Formula(
-        "binary_cross_entropy_with_logits",
-        "pointwise",
-        "logistic",
-        (Parameter("pos_weight", 1.0, allows_array=True),),
-        unit_target=True,
-    ),
-    Formula(
-        "sigmoid_focal_loss",
-        "pointwise",
-        "sigmoid_focal",
-        (Parameter("alpha", 0.25, high=1, allows_none=True), _GAMMA),
-        unit_target=True,
-    ),
+    _regression("cosine_loss", "pairs", parameters=(_LEAST_LENGTH,)),
+    _dice("dice_loss", "labels", kernel="dice", for_one_logit="sigmoid_dice_loss"),
+    _dice("sigmoid_dice_loss", "pointwise", kernel="sigmoid_dice", unit_target=True),
+    _binary("binary_cross_entropy", "pointwise", "binary_cross_entropy", unit_input=True),
+    _binary("binary_cross_entropy_with_logits", "pointwise", "logistic", (_POS_WEIGHT,)),
+    _binary("sigmoid_focal_loss", "pointwise", "sigmoid_focal", (_ALPHA, _GAMMA)),
     Formula("masked_mean", "pointwise", "identity", has_target=False),
 )
 CATALOGUE = {entry.loss: entry for entry in _ENTRIES}
@@ -201,29 +215,34 @@ PARAMETERS = {x.name: x for entry in _ENTRIES for x in entry.parameters}  # the 
 class Task(NamedTuple):
     """A formula with the values of a loss's own arguments, other than arrays."""
 
-    formula: Formula
+    formula: Variant
     sentinels: tuple[float, ...] = ()  # the targets that are ignored
     axis: int | None = None  # None for a pointwise loss
     parameters: tuple[float, ...] = ()
     transform: tuple[float, ...] = ()  # its `inner` and `outer`, and then the teacher's
     by_axis: int | None = None  # an axis of the positions, for each index of which there are sums
 
+    @property
+    def table(self) -> type[Table] | None:
+        return self.formula.table or (None if self.by_axis is None else Table)
 
-def task_for(formula: Formula, given: Mapping[str, Any]) -> Task:
+
+def task_for(formula: Formula, given: Mapping[str, object]) -> Task:
     """Check the arguments. Those that are not `given` take their defaults."""
     values = tuple([x.checked(given.get(x.name, x.default)) for x in formula.parameters])
     if formula.kind == "pointwise":
-        by_axis = integer("axis", given.get("axis", -1)) if formula.has_overlaps else None
-        return Task(formula, ignored_values(given.get("ignore_value")), None, values, (), by_axis)
+        by_axis = integer("axis", given.get("axis", -1)) if formula.table else None
+        ignored = ignored_values(given.get("ignore_value"))
+        return Task(variant(formula), ignored, None, values, (), by_axis)
     sentinels = ignored_indices(given.get("ignore_index", -100)) if formula.has_labels else ()
     if formula.smoothed and values[0]:
         formula = formula.smoothed
     axis = integer("axis", given.get("axis", -1))
-    task = Task(formula, sentinels, axis, values)
+    task = Task(variant(formula), sentinels, axis, values)
     return _with_transforms(task, given) if formula.takes_logits else task
 
 
-def _with_transforms(task: Task, given: Mapping[str, Any]) -> Task:
+def _with_transforms(task: Task, given: Mapping[str, object]) -> Task:
     if task.formula.kind != "pairs":
         kind, numbers = _transform(given, "", 1.0)
         if kind == UNCHANGED:
@@ -244,10 +263,11 @@ def _with_transforms(task: Task, given: Mapping[str, Any]) -> Task:
 
 
 def _transform(
-    given: Mapping[str, Any], prefix: str, temperature: float
+    given: Mapping[str, object], prefix: str, temperature: float
 ) -> tuple[int, tuple[float, float]]:
     def positive(name: str) -> float:
-        return Parameter(prefix + name, 1.0, allows_zero=False).checked(given.get(prefix + name, 1))
+        parameter = Parameter(prefix + name, 1.0, "", allows_zero=False)
+        return parameter.checked(given.get(prefix + name, 1))
 
     scale = positive("logit_scale")
     if given.get(prefix + "softcap") is None:

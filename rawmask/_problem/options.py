@@ -1,19 +1,21 @@
 """The keyword options that every loss takes, and the checks of those that are not arrays."""
 
+from __future__ import annotations
+
 import difflib
 import functools
-import inspect
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypedDict, TypeVar, cast
 
 import numpy as np
 
+from rawmask._arrays.device import Array, ArrayLike
 from rawmask._arrays.dtypes import is_float
-from rawmask._arrays.errors import integer
+from rawmask._arrays.errors import Advice, about, integer
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Reduction = Literal["mean", "sum", "none", "sequence_mean"]
 IgnoreIndex = int | tuple[int, ...] | None
@@ -28,17 +30,17 @@ MAX_SENTINELS = 8
 class ValueOptions(TypedDict, total=False):
     """What decides a loss's value. docs/losses.md describes each."""
 
-    mask: Any
-    sample_weight: Any
+    mask: ArrayLike | None
+    sample_weight: ArrayLike | None
     reduction: Reduction
-    denominator: Any
+    denominator: ArrayLike | None
     empty: float
     backend: str | None
 
 
 class Options(ValueOptions, total=False):
     grad: bool
-    grad_out: Any
+    grad_out: Array | None
     grad_scale: float
     by_axis: int | None
 
@@ -50,19 +52,22 @@ ALL_OPTIONS = frozenset(Options.__annotations__)
 class Settings(NamedTuple):
     """The checked options that are plain Python values."""
 
-    reduction: str
-    backend: str | None
-    denominator: float  # negative if there is none, or if it is an array
-    empty: float
-    grad: bool
-    grad_scale: float
+    reduction: str = "mean"
+    backend: str | None = None
+    denominator: float = -1.0  # negative if there is none, or if it is an array
+    empty: float = 0.0
+    grad: bool = False
+    grad_scale: float = 1.0
     by_axis: int | None = None
 
 
 def check_options(
-    options: Mapping[str, Any], known: frozenset[str], arrays: dict[str, Any], own: Any = None
+    options: Mapping[str, object],
+    known: frozenset[str],
+    arrays: dict[str, Any],
+    own: Collection[str] = (),
 ) -> Settings:
-    """The options that are arrays go to `arrays`. `own` is the loss's formula, for advice."""
+    """The options that are arrays go to `arrays`. `own` are the loss's own, for advice."""
     reduction, backend, denominator, empty, grad, grad_scale = "mean", None, -1.0, 0.0, False, 1.0
     by_axis = None
     for name, value in options.items():
@@ -96,38 +101,35 @@ def check_options(
     return Settings(reduction, backend, denominator, empty, grad, grad_scale, by_axis)
 
 
-def unknown_option(name: str, known: Collection[str], formula: Any = None) -> TypeError:
-    own = [x.name for x in formula.parameters] if formula else []
-    if formula and formula.has_labels and not formula.has_overlaps:
-        own += ["class_weight", "ignore_index"]
+def unknown_option(name: str, known: Collection[str], own: Collection[str] = ()) -> TypeError:
     close = difflib.get_close_matches(name, [*known, *own], n=1, cutoff=0.5)
     if name in ALL_OPTIONS or not close:
         return TypeError(f"unknown option {name!r}. It takes {', '.join(sorted(known))}.")
     return TypeError(f"unknown option {name!r}. Did you mean {close[0]}?")
 
 
-def flag(name: str, value: Any, advice: str = "") -> bool:
+def flag(name: str, value: object, advice: str = "") -> bool:
     if type(value) is not bool and type(value) is not np.bool_:
         raise TypeError(f"{name} is {type(value).__name__}; expected True or False.{advice}")
     return bool(value)
 
 
-def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
     return value
 
 
-def number(name: str, value: Any) -> float:
+def number(name: str, value: object) -> float:
     if type(value) is float:
         return value
     is_numpy_float = isinstance(value, np.generic) and is_float(value.dtype)  # bfloat16 is no Real
     if not (is_numpy_float or isinstance(value, numbers.Real)):
         raise TypeError(f"{name} is {type(value).__name__}; expected a real number.")
-    return float(value)
+    return float(cast(float, value))
 
 
-def in_range(name: str, value: Any, high: float = math.inf) -> float:
+def in_range(name: str, value: object, high: float = math.inf) -> float:
     """A finite number from 0 to `high`."""
     value = number(name, value)
     if not (0 <= value <= high and math.isfinite(value)):
@@ -136,13 +138,13 @@ def in_range(name: str, value: Any, high: float = math.inf) -> float:
     return value
 
 
-def ignored_indices(ignore_index: Any) -> tuple[int, ...]:
+def ignored_indices(ignore_index: object) -> tuple[int, ...]:
     if type(ignore_index) is int:
         return (ignore_index,)
     return tuple(integer("ignore_index", x) for x in _sentinels("ignore_index", ignore_index))
 
 
-def ignored_values(ignore_value: Any) -> tuple[float, ...]:
+def ignored_values(ignore_value: object) -> tuple[float, ...]:
     if ignore_value is None:
         return ()
     values = (
@@ -153,21 +155,20 @@ def ignored_values(ignore_value: Any) -> tuple[float, ...]:
     return tuple(x if x == x else math.nan for x in values)
 
 
-def _sentinels(name: str, value: Any) -> tuple[Any, ...]:
+def _sentinels(name: str, value: object) -> tuple[object, ...]:
     values = () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
     if len(values) > MAX_SENTINELS:
-        raise ValueError(
-            f"{name} has {len(values)} values; expected at most {MAX_SENTINELS}. "
-            "For more, build a mask, for example with isin."
-        )
+        advice = Advice("For more, build a mask, for example with isin.", "For more, use --mask.")
+        found = f"has {len(values)} values; expected at most {MAX_SENTINELS}. "
+        raise ValueError(about(name, found, advice))
     return values
 
 
-def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
+def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Checks need not run again for the same arguments. Those may also be lists, or arrays."""
 
     @functools.lru_cache(maxsize=256, typed=True)
-    def cached(*arguments: Any, **keywords: Any) -> Result:
+    def cached(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         if any(isinstance(x, tuple) for x in (*arguments, *keywords.values())):
             raise TypeError  # the key would not tell (1,) from (1.0,)
         return function(*arguments, **keywords)
@@ -182,16 +183,6 @@ def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
     return call
 
 
-def present(**arguments: Any) -> dict[str, Any]:
+def present(**arguments: Result | None) -> dict[str, Result]:
     """Those that are not None."""
     return {name: x for name, x in arguments.items() if x is not None}
-
-
-def documenting(options: str) -> Callable[[Function], Function]:
-    """A decorator that adds what `**options` stands for to a docstring."""
-
-    def decorate(function: Function) -> Function:
-        function.__doc__ = f"{inspect.getdoc(function)}\n\n{inspect.cleandoc(options)}"
-        return function
-
-    return decorate

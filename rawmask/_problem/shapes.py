@@ -1,13 +1,12 @@
-"""Shape checks. Nothing is broadcast silently, and each refusal suggests the likely fix."""
+"""Shape checks. Nothing is broadcast silently, and each error suggests the likely fix."""
 
 import itertools
-from collections.abc import Sequence
 
-from rawmask._arrays.errors import ShapeError
+from rawmask._arrays.errors import Advice, Keyword, Message, Name, ShapeError, about, either
 from rawmask._problem.layout import Shape, without
 
+BY_SEQUENCE = Keyword("reduction", "sequence_mean")
 MAX_CLASSES = 2**31 - 1 - 2**16  # the kernels index a row with int32, and step past its end
-MAX_DICE_CLASSES = 4096  # a CPU thread holds the probabilities of 64 positions
 
 
 def class_axis(shape: Shape, axis: int) -> int:
@@ -21,36 +20,13 @@ def class_axis(shape: Shape, axis: int) -> int:
     return axis % len(shape)
 
 
-def dice_classes(classes: int) -> int:
-    if classes > MAX_DICE_CLASSES:
-        raise ShapeError(f"input has {classes} classes; expected at most {MAX_DICE_CLASSES}.")
-    return classes
-
-
-def ignored_classes(ignore_index: Sequence[float], classes: int) -> tuple[int, ...]:
-    return tuple(sorted({int(x) for x in ignore_index if 0 <= x < classes}))
-
-
-def dice_left_out(classes: int, include_background: float, ignore_index: Sequence[float]) -> Shape:
-    """The classes that are no part of the mean."""
-    left_out = ignored_classes([*ignore_index, *[0] * (not include_background)], classes)
-    if classes and len(left_out) == classes:
-        options = ["include_background=False"] * (not include_background)
-        options += ["ignore_index"] * bool(ignored_classes(ignore_index, classes))
-        raise ShapeError(
-            f"input has {classes} class(es) on its class axis, and with {' and '.join(options)} "
-            "none is left to score."
-        )
-    return left_out
-
-
 def position_axis(name: str, axis: int, positions: Shape, reduction: str) -> int:
     if not -len(positions) <= axis < len(positions):
         raise ShapeError(
             f"{name} is {axis}, but the positions have shape {positions}, which has no such axis."
         )
     if reduction == "sequence_mean" and axis % len(positions) == 0:
-        raise ShapeError(f"{name} is {axis}, but reduction='sequence_mean' has the samples there.")
+        raise ShapeError(about(name, f"is {axis}, but ", BY_SEQUENCE, " has the samples there."))
     return axis % len(positions)
 
 
@@ -58,24 +34,29 @@ def check_labels(input: Shape, labels: Shape, axis: int) -> None:
     expected = without(input, axis)
     if labels == expected:
         return
-    fitting = [f"axis={other}" for other in range(len(input)) if without(input, other) == labels]
+    fitting = [Keyword("axis", x) for x in range(len(input)) if without(input, x) == labels]
+    advice: str
     if fitting:
-        advice = f" If the classes are on another axis, pass {' or '.join(fitting)}."
+        advice = Message(" If the classes are on another axis, pass ", either(fitting), ".")
     elif _squeezed(labels) == _squeezed(expected):
-        advice = f" Pass target.reshape({expected})."
+        advice = Advice(
+            f" Pass target.reshape({expected}).", f" Save the target with shape {expected}."
+        )
     elif labels == input:
         advice = " For one-hot targets or probabilities, use soft_cross_entropy."
     else:
         advice = ""
-    raise ShapeError(
-        f"input has shape {input} with the classes on axis {axis}, so target should have shape "
-        f"{expected}, but it has shape {labels}.{advice}"
+    found = (
+        f"has shape {input} with the classes on axis {axis}, so target should have shape "
+        f"{expected}, but it has shape {labels}."
     )
+    raise ShapeError(about("input", found, advice))
 
 
 def check_same(input: Shape, target: Shape, name: str = "target") -> None:
     if input == target:
         return
+    equal = "They must be equal."
     if input == (*target, 1) or target == (*input, 1):
         long, short = ("input", name) if len(input) > len(target) else (name, "input")
         leading = ":" if max(len(input), len(target)) == 2 else "..."
@@ -84,10 +65,12 @@ def check_same(input: Shape, target: Shape, name: str = "target") -> None:
             f"Pass {long}[{leading}, 0] or {short}[{leading}, None]."
         )
     elif len(target) <= len(input) and _fits(target, input[len(input) - len(target) :]):
-        advice = "They must be equal; to repeat a target on purpose, use broadcast_to."
+        advice = Advice(
+            "They must be equal; to repeat a target on purpose, use broadcast_to.", equal
+        )
     else:
-        advice = "They must be equal."
-    raise ShapeError(f"input has shape {input} but {name} has shape {target}. {advice}")
+        advice = equal
+    raise ShapeError(about("input", f"has shape {input} but {name} has shape {target}. ", advice))
 
 
 def check_per_position(name: str, shape: Shape, positions: Shape, is_file: bool = False) -> None:
@@ -99,13 +82,14 @@ def check_per_position(name: str, shape: Shape, positions: Shape, is_file: bool 
         if _fits(shape, tuple(positions[axis] for axis in kept)):
             saved = tuple(shape[kept.index(axis)] if axis in kept else 1 for axis in axes)
             index = ", ".join(":" if axis in kept else "None" for axis in axes)
-            placements.append(str(saved) if is_file else f"{name}[{index}]")
+            placements.append(str(saved) if is_file else Message(Name(name), f"[{index}]"))
     lead = "Save it with shape" if is_file else "Say which axes are missing:"
-    advice = f" {lead} {' or '.join(dict.fromkeys(placements))}." if placements else ""
-    raise ShapeError(
-        f"{name} has shape {shape} but the positions have shape {positions}; expected "
-        f"{len(positions)} axes, each of the full size or of size 1.{advice}"
+    advice = Message(f" {lead} ", either(dict.fromkeys(placements)), ".") if placements else ""
+    found = (
+        f"has shape {shape} but the positions have shape {positions}; expected "
+        f"{len(positions)} axes, each of the full size or of size 1."
     )
+    raise ShapeError(about(name, found, advice))
 
 
 def check_class_mask(shape: Shape, input: Shape, axis: int) -> None:
@@ -118,7 +102,9 @@ def check_class_mask(shape: Shape, input: Shape, axis: int) -> None:
 
 def check_vector(name: str, shape: Shape, length: int, each: str) -> None:
     if shape != (length,):
-        raise ShapeError(f"{name} has shape {shape}; expected ({length},), one for each {each}.")
+        raise ShapeError(
+            about(name, f"has shape {shape}; expected ({length},), one for each {each}.")
+        )
 
 
 def _fits(shape: Shape, positions: Shape) -> bool:

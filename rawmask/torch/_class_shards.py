@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.autograd.function import FunctionCtx
 
 from rawmask._problem.catalogue import task_for
 from rawmask._problem.options import MEANS
 from rawmask._problem.record import CORRECT, INCORRECT
 from rawmask.torch import _operators as operators
 from rawmask.torch._dispatch import constant
-from rawmask.torch._passes import FORMULAS
+from rawmask.torch._passes import FORMULAS, Arguments
 
 _PASSED_ON = ("linear_weight", "linear_bias", "axis", "logit_scale", "softcap", "backend")
 
@@ -25,14 +26,16 @@ class _AllGather(torch.autograd.Function):
     """If the ranks go on to compute different things, their gradients are added up."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any, ranks_differ: bool) -> Tensor:
+    def forward(
+        ctx: FunctionCtx, x: Tensor, group: distributed.ProcessGroup, ranks_differ: bool
+    ) -> Tensor:
         ctx.group, ctx.ranks_differ = group, ranks_differ
         gathered = x.new_empty(group.size(), *x.shape)
         distributed.all_gather(list(gathered), x.contiguous(), group)
         return gathered
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: FunctionCtx, upstream: Tensor) -> tuple[Tensor, None, None]:
         if ctx.ranks_differ:
             upstream = upstream.clone(memory_format=torch.contiguous_format)
             distributed.all_reduce(upstream, group=ctx.group)
@@ -48,8 +51,10 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
 
 @dataclass
 class ClassShards:
+    LOSSES = ("cross_entropy", "token_stats")
+
     run: Callable[[str, Tensor, dict[str, Any]], Tensor]
-    group: Any
+    group: distributed.ProcessGroup
     classes: int  # of all ranks
     is_own_batch: bool  # each rank brings other rows, so that all must be gathered
 
@@ -86,7 +91,7 @@ class ClassShards:
         stats = self._combined(
             input, labels, allowed != 0, weights if smoothing else None, arguments
         )
-        if formula.has_entropy:
+        if formula.planes:
             return stats.where(kept, 0)
         log_prob, _, log_sum_exp, uniform, _ = stats
         losses = (1 - smoothing) * -log_prob + (z_loss * log_sum_exp**2 if z_loss else 0)
@@ -104,7 +109,12 @@ class ClassShards:
         return self.run("masked_mean", losses + 0 * divisor.to(losses.dtype), options)
 
     def _combined(
-        self, input: Tensor, labels: Tensor, allowed: Tensor, weights: Tensor | None, arguments: Any
+        self,
+        input: Tensor,
+        labels: Tensor,
+        allowed: Tensor,
+        weights: Tensor | None,
+        arguments: Arguments,
     ) -> Tensor:
         """The rows' STATS over all classes. With `weights`, the fourth is the smoothing's loss."""
         size, ranks = -(-self.classes // self.group.size()), self.group.size()
@@ -140,7 +150,7 @@ class ClassShards:
         size: int,
         allowed: Tensor,
         weights: Tensor | None,
-        arguments: Any,
+        arguments: Arguments,
     ) -> Tensor:
         """(ranks, planes, *positions) for this rank's rows."""
         group, positions, max_kept = self.group, labels.shape, arguments.get("max_kept")

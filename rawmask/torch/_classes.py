@@ -1,17 +1,21 @@
 """The losses over an axis of classes, on tensors."""
 
-from typing import Any
+from __future__ import annotations
+
+import math
+from typing import Any, Unpack
 
 from torch import Tensor
 
-from rawmask._losses.classes import TokenStats, takes_logit_options
+from rawmask._losses.classes import TokenStats
+from rawmask._losses.docstrings import documented
 from rawmask._problem.options import IgnoreIndex, IgnoreValue
 from rawmask._problem.shapes import class_axis
 from rawmask.torch._conventions import (
     NAN_IF_EMPTY,
+    Options,
     in_pytorchs_dtype,
     legacy_reduction,
-    takes_options,
 )
 from rawmask.torch._dispatch import as_token_stats, require_tensors, run
 
@@ -27,7 +31,7 @@ def _labels(input: Tensor, target: Tensor) -> Tensor:
     return target[0] if input.dim() == 1 and target.shape == (1,) else target
 
 
-def _last_axis(input: Any, axis: int | None) -> dict[str, Any]:
+def _last_axis(input: Tensor, axis: int | None) -> dict[str, Any]:
     if axis is None and isinstance(input, Tensor) and input.dim() >= 4:
         warning = (
             f"input has {input.dim()} axes and no axis is given, so the classes are taken to be on "
@@ -37,8 +41,7 @@ def _last_axis(input: Any, axis: int | None) -> dict[str, Any]:
     return {"axis": -1 if axis is None else axis}
 
 
-@takes_options
-@takes_logit_options
+@documented(Options, empty=math.nan)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -54,7 +57,7 @@ def cross_entropy(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     class_mask: Tensor | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`: classes on dimension 1, unless `axis` says otherwise."""
     require_tensors("cross_entropy", input=input, target=target)
@@ -74,7 +77,9 @@ def cross_entropy(
             "z_loss": z_loss,
             "alias": _WEIGHT,
         }
-        return in_pytorchs_dtype(run("cross_entropy", input, own, NAN_IF_EMPTY | options), input)
+        return in_pytorchs_dtype(
+            run("cross_entropy", input, own, {**NAN_IF_EMPTY, **options}), input
+        )
 
     ignores = ignore_index is not None and (
         isinstance(ignore_index, (tuple, list)) or ignore_index >= 0
@@ -85,11 +90,11 @@ def cross_entropy(
             "neither ignore_index nor z_loss. Use mask=."
         )
     own |= {"target": target, "weight": weight, "alias": ("soft_cross_entropy", "cross_entropy")}
-    value = run("soft_cross_entropy", input, own, NAN_IF_EMPTY | options)
+    value = run("soft_cross_entropy", input, own, {**NAN_IF_EMPTY, **options})
     return in_pytorchs_dtype(value, input, target, weight)
 
 
-@takes_options
+@documented(Options, empty=math.nan)
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -100,7 +105,7 @@ def nll_loss(
     reduction: str = "mean",
     *,
     axis: int | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.nll_loss`: classes on dimension 1, unless `axis` says otherwise."""
     require_tensors("nll_loss", input=input, target=target)
@@ -112,11 +117,10 @@ def nll_loss(
         "axis": _dimension_one(input, axis),
         "reduction": legacy_reduction(size_average, reduce, reduction),
     }
-    return in_pytorchs_dtype(run("nll_loss", input, own, NAN_IF_EMPTY | options), input)
+    return in_pytorchs_dtype(run("nll_loss", input, own, {**NAN_IF_EMPTY, **options}), input)
 
 
-@takes_options
-@takes_logit_options
+@documented(Options)
 def focal_loss(
     input: Tensor,
     target: Tensor,
@@ -129,7 +133,7 @@ def focal_loss(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     class_mask: Tensor | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.focal_loss` on tensors. By default the classes are on the last axis."""
     own = {"target": target, "ignore_index": ignore_index, "reduction": reduction}
@@ -138,8 +142,7 @@ def focal_loss(
     return run("focal_loss", input, own | _last_axis(input, axis), options)
 
 
-@takes_options
-@takes_logit_options
+@documented(Options)
 def soft_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -149,7 +152,7 @@ def soft_cross_entropy(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     class_mask: Tensor | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.soft_cross_entropy` on tensors. By default the classes are on the last axis."""
     own = {"target": target, "reduction": reduction} | _last_axis(input, axis)
@@ -157,8 +160,7 @@ def soft_cross_entropy(
     return run("soft_cross_entropy", input, own, options)
 
 
-@takes_options
-@takes_logit_options
+@documented(Options)
 def kl_divergence(
     input: Tensor,
     target: Tensor,
@@ -168,7 +170,7 @@ def kl_divergence(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     class_mask: Tensor | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.kl_divergence` on tensors. Unlike `kl_div` it takes logits, on the last axis."""
     own = {"target": target, "reduction": reduction} | _last_axis(input, axis)
@@ -176,8 +178,7 @@ def kl_divergence(
     return run("kl_divergence", input, own, options)
 
 
-@takes_options
-@takes_logit_options
+@documented(Options)
 def distillation_loss(
     input: Tensor,
     teacher: Tensor,
@@ -191,7 +192,7 @@ def distillation_loss(
     class_mask: Tensor | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.distillation_loss` on tensors. The teacher is a constant."""
     require_tensors("distillation_loss", input=input, teacher=teacher)
@@ -202,7 +203,7 @@ def distillation_loss(
     return run("distillation_loss", input, own, options)
 
 
-@takes_logit_options
+@documented()
 def token_stats(
     input: Tensor,
     target: Tensor,
@@ -214,14 +215,14 @@ def token_stats(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     class_mask: Tensor | None = None,
-) -> TokenStats:
+) -> TokenStats[Tensor, Tensor]:
     """`rawmask.token_stats` on tensors."""
     own = {"target": target, "axis": axis, "ignore_index": ignore_index, "reduction": "none"}
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
     return as_token_stats(run("token_stats", input, own, {"mask": mask, "backend": backend}))
 
 
-@takes_options
+@documented(Options)
 def cosine_loss(
     input: Tensor,
     target: Tensor,
@@ -229,7 +230,7 @@ def cosine_loss(
     axis: int | None = None,
     eps: float = 1e-8,
     reduction: str = "mean",
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """1 minus `torch.nn.functional.cosine_similarity`: along dimension 1, or along `axis`."""
     require_tensors("cosine_loss", input=input)
@@ -242,7 +243,7 @@ def cosine_loss(
     return run("cosine_loss", input, own, options)
 
 
-@takes_options
+@documented(Options)
 def dice_loss(
     input: Tensor,
     target: Tensor,
@@ -255,7 +256,7 @@ def dice_loss(
     beta: float = 0.5,
     cross_entropy_weight: float = 0.0,
     reduction: str = "mean",
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.dice_loss` on tensors, with the classes on dimension 1."""
     own = {"target": target, "ignore_index": ignore_index, "reduction": reduction}
@@ -264,7 +265,7 @@ def dice_loss(
     return run("dice_loss", input, own, options)
 
 
-@takes_options
+@documented(Options)
 def sigmoid_dice_loss(
     input: Tensor,
     target: Tensor,
@@ -277,7 +278,7 @@ def sigmoid_dice_loss(
     beta: float = 0.5,
     cross_entropy_weight: float = 0.0,
     reduction: str = "mean",
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.sigmoid_dice_loss` on tensors, with the classes on dimension 1."""
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}

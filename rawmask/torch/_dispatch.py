@@ -1,5 +1,7 @@
 """From a function's arguments to an operator call: checks, divisor and process group."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -9,22 +11,22 @@ from torch.autograd import forward_ad
 
 from rawmask._losses.classes import TokenStats
 from rawmask._losses.layer import FACTORS, TEACHERS
-from rawmask._losses.overlaps import Dice
-from rawmask._losses.result import mean_value
 from rawmask._problem.catalogue import Formula
 from rawmask._problem.options import MEANS, ignored_indices, unknown_option
-from rawmask._problem.record import CORRECT, TOTAL, WEIGHT
+from rawmask._problem.record import CORRECT
+from rawmask._problem.tables import Table, mean_value
 from rawmask.torch import _operators as operators
-from rawmask.torch._conventions import is_autocast
-from rawmask.torch._passes import FORMULAS, real_dtype
+from rawmask.torch._bridge import real_dtype
+from rawmask.torch._conventions import Options, ProcessGroup, is_autocast
+from rawmask.torch._passes import FORMULAS, Arguments, Tensors
 
-OPTIONS = ("mask", "sample_weight", "denominator", "empty", "backend", "group", "by_axis")
+OPTIONS = tuple(Options.__annotations__)
 _TENSORS, _PLAIN = frozenset(operators.CONSTANTS), {int, float, str, tuple, type(None)}
 _COUNTED = ("target", "mask", "sample_weight", "class_weight")
 _COUNTING = ("ignore_index", "ignore_value", "reduction", "alias")
 
 
-def require_tensors(name: str, **arguments: Any) -> None:
+def require_tensors(name: str, **arguments: object) -> None:
     for key, value in arguments.items():
         if not isinstance(value, Tensor):
             raise TypeError(
@@ -33,13 +35,13 @@ def require_tensors(name: str, **arguments: Any) -> None:
             )
 
 
-def run(name: str, input: Tensor, own: dict[str, Any], options: dict[str, Any]) -> Tensor:
+def run(name: str, input: Tensor, own: Arguments, options: Arguments) -> Tensor:
     """`own` holds the loss's own arguments, and `options` the keywords that all losses take."""
     require_tensors(name, input=input, target=own.get("target", input))
     for option in options:
         if option not in OPTIONS or (option == "by_axis" and "linear_weight" in own):
             raise TypeError(f"{name}: {unknown_option(option, set(OPTIONS) - {option})}")
-    arguments = own | options
+    arguments = {**own, **options}
     if forward_ad._current_level >= 0:
         _refuse_forward_mode(name, input, *arguments.values())
     is_plain = type(input) is Tensor and "linear_weight" not in own
@@ -67,10 +69,8 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
             ours, theirs = arguments.get("alias") or (key, key)
             shown = theirs if key == ours else key
             tensors[key] = constant(name, shown, value, input, key == formula.second_input)
-    reduction, has_table = (
-        settings["reduction"],
-        formula.has_overlaps or settings.get("by_axis") is not None,
-    )
+    reduction = settings["reduction"]
+    has_table = formula.table is not None or settings.get("by_axis") is not None
 
     if group is not None and (reduction == "none" or "denominator" in tensors):
         raise ValueError(f"{name}: group= goes with neither reduction='none' nor denominator=.")
@@ -82,13 +82,12 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
     else:
         value = operators.apply(name, input, tensors, settings)
     if has_table:
-        finish = _dice if formula.has_overlaps else _by_axis
-        value = finish(formula, value, tensors, settings, group).to(real_dtype(input.dtype))
+        return _finish(formula, value, tensors, settings, group).to(real_dtype(input.dtype))
     # DistributedDataParallel averages the ranks' gradients, which this undoes.
     return value if group is None else value * torch.distributed.get_world_size(group)
 
 
-def _plain(name: str, key: str, value: Any) -> Any:
+def _plain(name: str, key: str, value: object) -> object:
     """As in PyTorch, a tensor may stand for a number."""
     return _detached(name, key, value).item() if isinstance(value, Tensor) else value
 
@@ -105,7 +104,7 @@ def _detached(name: str, key: str, value: Tensor) -> Tensor:
     return value.detach()
 
 
-def as_token_stats(planes: Tensor) -> TokenStats:
+def as_token_stats(planes: Tensor) -> TokenStats[Tensor, Tensor]:
     outcome = planes[-1].detach()
     return TokenStats(planes[0], planes[1], outcome == CORRECT, outcome != 0)
 
@@ -126,7 +125,7 @@ def _with_classes_last(input: Tensor, arguments: dict[str, Any]) -> Tensor:
     return input.movedim(axis, -1)
 
 
-def _factors(input: Tensor, arguments: dict[str, Any]) -> list[Any]:
+def _factors(input: Tensor, arguments: dict[str, Any]) -> list[Tensor | None]:
     """A linear form's differentiable tensors. Under autocast, all its layers are cast."""
     arguments["input"] = input
     for key in FACTORS + TEACHERS if is_autocast(input) else ():
@@ -135,7 +134,7 @@ def _factors(input: Tensor, arguments: dict[str, Any]) -> list[Any]:
     return [arguments.pop(key) for key in FACTORS]
 
 
-def _refuse_forward_mode(name: str, *arguments: Any) -> None:
+def _refuse_forward_mode(name: str, *arguments: object) -> None:
     """PyTorch would give a custom operator's result a tangent of 0, without a word.
 
     The compiler does not always see a tangent, so there any forward-mode context counts.
@@ -149,7 +148,7 @@ def _refuse_forward_mode(name: str, *arguments: Any) -> None:
 
 def constant(
     name: str, key: str, value: Any, input: Tensor, is_differentiable: bool = False
-) -> Any:
+) -> Tensor:
     """An argument as a tensor beside the input."""
     if not isinstance(value, Tensor):
         if isinstance(value, (int, float, np.number)):  # a fill, so the host need not wait
@@ -167,9 +166,7 @@ def constant(
     return value
 
 
-def _count(
-    formula: Formula, input: Tensor, tensors: dict[str, Any], settings: dict[str, Any]
-) -> Tensor:
+def _count(formula: Formula, input: Tensor, tensors: Tensors, settings: Arguments) -> Tensor:
     target = tensors.get("target", input).detach()
     if formula.kind in ("soft targets", "pairs"):  # only the positions' shape matters
         target = target.select(settings.get("axis", -1), 0)
@@ -178,33 +175,31 @@ def _count(
     return operators.count(counted, {"ignore_index": None} | counting)
 
 
-def _over_ranks(x: Tensor, group: Any) -> Tensor:
+def _over_ranks(x: Tensor, group: ProcessGroup | None) -> Tensor:
     if group is not None:
         torch.distributed.all_reduce(x := x.detach().clone(), group=group)
     return x.detach()
 
 
-def _by_axis(formula: Formula, table: Tensor, tensors: Any, settings: Any, group: Any) -> Tensor:
-    total = table[0, TOTAL]
-    if settings["reduction"] == "sum":
-        return total
-    given = tensors.get("denominator")
-    divisor = _over_ranks(table[0, WEIGHT], group) if given is None else given.reshape(())
-    return mean_value(total, divisor, settings.get("empty", 0.0), torch.where)
-
-
-def _dice(formula: Formula, table: Tensor, tensors: Any, settings: Any, group: Any) -> Tensor:
-    """With a group, this rank's share of the whole batch's loss."""
-    parameters = [settings[x.name] for x in formula.parameters]
-    ignored = ignored_indices(settings.get("ignore_index"))
-    dice = Dice.of(formula.has_labels, parameters, ignored, table.shape[-1])
-    empty, is_pooled = settings.get("empty", 0.0), settings["reduction"] == "mean"
-    if group is not None and is_pooled:
-        table = _over_ranks(table, group) + (table - table.detach()).nan_to_num(0.0)
-    classes = torch.arange(table.shape[-1], device=table.device)
-    losses, kept = dice.losses(table, classes, torch.where)
-    samples = _over_ranks((kept != 0).sum(), None if is_pooled else group)
-    value = mean_value(losses.sum(), samples, empty, torch.where)
-    if group is not None and is_pooled:  # each rank has all of the value, but its own gradient
-        return value - value.detach() * (1 - 1 / torch.distributed.get_world_size(group))
-    return value
+def _finish(
+    formula: Formula,
+    sums: Tensor,
+    tensors: Tensors,
+    settings: Arguments,
+    group: ProcessGroup | None,
+) -> Tensor:
+    """The loss of a table, times the number of ranks."""
+    parameters = [settings.get(x.name, x.default) for x in formula.parameters]
+    ignored, size = ignored_indices(settings.get("ignore_index")), sums.shape[-1]
+    table = (formula.table or Table).of(formula.has_labels, parameters, ignored, size)
+    ranks = 1 if group is None else torch.distributed.get_world_size(group)
+    if group is not None and settings["reduction"] == "mean" and not table.is_additive:
+        # Each rank has all of the value, but its own gradient.
+        sums = _over_ranks(sums, group) + ranks * (sums - sums.detach()).nan_to_num(0.0)
+        group, ranks = None, 1
+    total, divisor, _ = table.totals(sums, torch.arange(size, device=sums.device), torch.where)
+    if settings["reduction"] != "sum":
+        given = tensors.get("denominator")
+        divisor = _over_ranks(divisor, group) if given is None else given.reshape(())
+        total = mean_value(total, divisor, settings.get("empty", 0.0), torch.where)
+    return total if group is None else total * ranks

@@ -1,22 +1,25 @@
 """The linear forms on tensors."""
 
-from typing import Any
+from __future__ import annotations
+
+import math
+from typing import Any, Unpack
 
 from torch import Tensor
 
-from rawmask._losses.classes import TokenStats, takes_logit_options
+from rawmask._losses.classes import TokenStats
+from rawmask._losses.docstrings import documented
 from rawmask._problem.options import IgnoreIndex
 from rawmask.torch._conventions import (
     NAN_IF_EMPTY,
+    LinearOptions,
     in_pytorchs_dtype,
     legacy_reduction,
-    takes_options,
 )
 from rawmask.torch._dispatch import as_token_stats, require_tensors, run
 
 
-@takes_options
-@takes_logit_options
+@documented(LinearOptions, empty=math.nan)
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -27,13 +30,13 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: IgnoreIndex = None,
     label_smoothing: float = 0.0,
-    options: Any = None,
+    options: None = None,
     z_loss: float = 0.0,
     max_kept: int | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     class_mask: Tensor | None = None,
-    **keywords: Any,
+    **keywords: Unpack[LinearOptions],
 ) -> Tensor:
     """`torch.nn.functional.linear_cross_entropy` for integer labels. Masked rows cost nothing."""
     require_tensors("linear_cross_entropy", input=input, linear_weight=linear_weight, target=target)
@@ -54,11 +57,11 @@ def linear_cross_entropy(
         "softcap": softcap,
         "class_mask": class_mask,
     }
-    value = run("linear_cross_entropy", input, own, NAN_IF_EMPTY | keywords)
+    value = run("linear_cross_entropy", input, own, {**NAN_IF_EMPTY, **keywords})
     return in_pytorchs_dtype(value, input, linear_weight)
 
 
-@takes_logit_options
+@documented()
 def linear_token_stats(
     input: Tensor,
     linear_weight: Tensor,
@@ -72,7 +75,7 @@ def linear_token_stats(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     class_mask: Tensor | None = None,
-) -> TokenStats:
+) -> TokenStats[Tensor, Tensor]:
     """`rawmask.linear_token_stats` on tensors."""
     require_tensors("linear_token_stats", input=input, linear_weight=linear_weight, target=target)
     own = {"linear_weight": linear_weight, "linear_bias": linear_bias, "max_kept": max_kept}
@@ -81,8 +84,7 @@ def linear_token_stats(
     return as_token_stats(run("linear_token_stats", input, own, {"mask": mask, "backend": backend}))
 
 
-@takes_options
-@takes_logit_options
+@documented(LinearOptions)
 def linear_distillation_loss(
     input: Tensor,
     linear_weight: Tensor,
@@ -100,7 +102,7 @@ def linear_distillation_loss(
     class_mask: Tensor | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
-    **options: Any,
+    **options: Unpack[LinearOptions],
 ) -> Tensor:
     """`rawmask.linear_distillation_loss` on tensors. The teacher is a constant."""
     teacher = {"teacher_input": teacher_input, "teacher_weight": teacher_weight}

@@ -1,25 +1,28 @@
 """The helpers that build masks and count them, on tensors."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rawmask._losses import sequences
+from rawmask._losses.docstrings import documented
 from rawmask._problem.options import IgnoreIndex, IgnoreValue, present
 from rawmask.torch import _operators as operators
 from rawmask.torch._dispatch import constant, require_tensors
 
 
-def _require_integers(name: str, **tensors: Any) -> None:
+def _require_integers(name: str, **tensors: Tensor) -> None:
     require_tensors(name, **tensors)
     for key, x in tensors.items():
         if (x.is_floating_point() or x.is_complex()) and key != "attention_mask":
             raise TypeError(f"{name}: {key} has dtype {x.dtype}; expected integers.")
 
 
+@documented()
 def length_mask(lengths: Tensor, size: int) -> Tensor:
     """`rawmask.length_mask` on a tensor."""
     _require_integers("length_mask", lengths=lengths)
@@ -28,12 +31,14 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
     )
 
 
+@documented()
 def eos_mask(tokens: Tensor, eos: int | Sequence[int]) -> Tensor:
     """`rawmask.eos_mask` on a tensor."""
     _require_integers("eos_mask", tokens=tokens)
     return sequences.eos_mask(torch, tokens.long(), eos, torch.iinfo(torch.int64))
 
 
+@documented()
 def next_token_labels(
     tokens: Tensor,
     attention_mask: Tensor | None = None,
@@ -56,6 +61,7 @@ def next_token_labels(
     return sequences.next_token_labels(torch, ignore_index, tokens.long(), attention_mask, steps)
 
 
+@documented()
 def denominator(
     target: Tensor,
     *,

@@ -7,18 +7,22 @@ from call to call travels in a tensor instead, so that it needs no new graph.
 
 import functools
 import json
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 import rawmask as rm
-from rawmask._losses.calls import REFUSALS
+from rawmask._arrays.errors import ARGUMENT_ERRORS
+from rawmask._backends import saved_arrays
 from rawmask._losses.layer import TEACHERS
 from rawmask._losses.projection import spread
 from rawmask._problem.options import remembered
-from rawmask._problem.record import INPUTS, STATS
+from rawmask._problem.record import INPUTS, SAVED
+from rawmask._problem.tables import Table
 from rawmask.torch import _bridge as bridge
 from rawmask.torch._passes import (
     FORMULAS,
@@ -27,14 +31,12 @@ from rawmask.torch._passes import (
     Tensors,
     in_users_words,
     linear,
-    new_like,
-    outputs_of,
-    real_dtype,
 )
 
 CONSTANTS = (*(x for x in INPUTS if x not in ("input", "upstream")), *TEACHERS, "numbers")
 Constants = list[Tensor | None]  # in that order
 _PLAIN = {Tensor, torch.nn.Parameter}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @remembered
@@ -52,8 +54,7 @@ def apply(name: str, input: Tensor, tensors: Tensors, arguments: Arguments) -> T
     passes = _checked(name, "denominator" in tensors, **arguments)
     if for_backward:
         return _EagerLoss.apply(input, second, (passes, tensors))
-    (value,) = passes.forward({"input": input, **tensors}, False).values()
-    return value
+    return passes.forward({"input": input, **tensors}, False)[0]
 
 
 def apply_linear(
@@ -84,17 +85,16 @@ def runs_at_once(*tensors: Tensor) -> bool:
 class _EagerLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, second: Tensor | None, rest: tuple[LossOnTensors, Tensors]
+        ctx: FunctionCtx, input: Tensor, second: Tensor | None, rest: tuple[LossOnTensors, Tensors]
     ) -> Tensor:
         passes, tensors = rest[0], {"input": input, **rest[1]}
-        saved = passes.forward(tensors, True)
-        value = saved.pop(next(iter(saved)))
+        value, saved = passes.forward(tensors, True)
         ctx.save_for_backward(*tensors.values())
         ctx.rest = passes, list(tensors), saved, second is not None
         return value
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: FunctionCtx, upstream: Tensor) -> tuple[Tensor | None, ...]:
         passes, names, saved, wants_second = ctx.rest
         tensors = dict(zip(names, ctx.saved_tensors, strict=True))
         # With create_graph, the operator's result refuses to be differentiated.
@@ -107,7 +107,7 @@ class _EagerLoss(torch.autograd.Function):
                 tensors["input"],
                 second,
                 *encode(tensors, passes.arguments),
-                list(saved.values()),
+                [saved.get(x, upstream.new_empty(0)) for x in SAVED],
                 upstream,
             )
         return gradients[0], gradients[1] if wants_second else None, None
@@ -177,26 +177,50 @@ def loss(
     for_backward: bool,
 ) -> list[Tensor]:
     passes, tensors = _passes(name, input, second, constants, settings)
-    return list(passes.forward(tensors, for_backward).values())
+    result, saved = passes.forward(tensors, for_backward)
+    names = SAVED if for_backward else ()
+    return [_laid_out(result, name, input), *(saved.get(x, input.new_empty(0)) for x in names)]
+
+
+def _laid_out(output: Tensor, name: str, input: Tensor) -> Tensor:
+    """A traced graph must know an output's strides beforehand. Nearly always it has these."""
+    layout = _CHANNELS_LAST.get(input.dim()) if FORMULAS[name].kind == "pointwise" else None
+    is_like_input = (
+        layout and output.dim() == input.dim() and input.is_contiguous(memory_format=layout)
+    )
+    layout = layout if is_like_input else torch.contiguous_format
+    strides = torch.empty_like(output, device="meta", memory_format=layout).stride()
+    return output.contiguous(memory_format=layout).as_strided(output.shape, strides)
 
 
 @loss.register_fake
 def _(
-    name: str, input: Tensor, second: Any, constants: Constants, settings: str, for_backward: bool
+    name: str,
+    input: Tensor,
+    second: object,
+    constants: Constants,
+    settings: str,
+    for_backward: bool,
 ) -> list[Tensor]:
-    formula = FORMULAS[name]
-    return [
-        new_like(formula, input, dtype)
-        if key == "values" and formula.kind == "pointwise"
-        else input.new_empty(shape, dtype=dtype)
-        for key, (shape, dtype) in _outputs(name, input, settings, for_backward).items()
+    formula, arguments = FORMULAS[name], _parse(settings)
+    axis, by_axis, reduction = (arguments.get(key) for key in ("axis", "by_axis", "reduction"))
+    positions, real = list(input.shape), bridge.real_dtype(input.dtype)
+    classes = 0 if axis is None or formula.kind == "pointwise" else positions.pop(axis)
+    sequences = positions[0] if reduction == "sequence_mean" else None
+    shape, dtype = (*formula.plane_shape, *positions) if reduction == "none" else (), real
+    if formula.table or by_axis is not None:
+        indices = input.shape[axis] if formula.table else positions[by_axis]
+        shape = 1 if sequences is None else sequences, (formula.table or Table).fields, indices
+        dtype, sequences = torch.float64, None
+    is_on_host = not input.is_meta and bridge.gpu_of(input) is None
+    sizes = math.prod(positions), classes, sequences
+    saved = saved_arrays(*sizes, bridge.numpy_dtype(real), is_on_host, formula.saved_fields)
+    return [_laid_out(input.new_empty(shape, dtype=dtype), name, input)] + [
+        input.new_empty(saved[x][0], dtype=bridge.torch_dtype(saved[x][1]))
+        if x in saved
+        else input.new_empty(0)
+        for x in (SAVED if for_backward else ())
     ]
-
-
-def _outputs(name: str, input: Tensor, settings: str, for_backward: bool) -> dict[str, Any]:
-    arguments, is_on_host = _parse(settings), not input.is_meta and bridge.gpu_of(input) is None
-    chosen = (arguments.get(key) for key in ("axis", "by_axis", "reduction"))
-    return outputs_of(FORMULAS[name], input.shape, input.dtype, is_on_host, *chosen, for_backward)  # type: ignore[call-arg]
 
 
 @torch.library.custom_op("rawmask::loss_backward", mutates_args=())
@@ -210,28 +234,28 @@ def loss_backward(
     upstream: Tensor,
 ) -> list[Tensor]:
     passes, tensors = _passes(name, input, second, constants, settings)
-    _, *names = _outputs(name, input, settings, True)
-    contiguous = {key: x.contiguous() for key, x in zip(names, saved, strict=True)}
-    return passes.backward(tensors, contiguous, upstream, second is not None)
+    by_name = {key: x.contiguous() for key, x in zip(SAVED, saved, strict=True) if x.numel()}
+    gradients = passes.backward(tensors, by_name, upstream, second is not None)
+    return [_laid_out(x, name, input) for x in gradients if x is not None]
 
 
 @loss_backward.register_fake
-def _(name: str, input: Tensor, second: Tensor | None, *_: Any) -> list[Tensor]:
-    return [
-        new_like(FORMULAS[name], input, x.dtype) if x.shape == input.shape else x.new_empty(x.shape)
-        for x in (input, second)
-        if x is not None
-    ]
+def _(name: str, input: Tensor, second: Tensor | None, *_: object) -> list[Tensor]:
+    dtypes = [input.dtype if input.dtype in bridge.FLOATS else torch.float64]
+    if second is not None:
+        is_swapped = FORMULAS[name].kind == "pairs"
+        dtypes.append(second.dtype if is_swapped else bridge.real_dtype(input.dtype))
+    return [_laid_out(input.new_empty(input.shape, dtype=x), name, input) for x in dtypes]
 
 
-def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save_loss(ctx: FunctionCtx, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.name, input, second, constants, ctx.settings, _ = inputs
     ctx.save_for_backward(input, second, *constants, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_loss(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
+def _differentiate_loss(ctx: FunctionCtx, upstreams: list[Tensor]) -> tuple[Any, ...]:
     input, second, *rest = ctx.saved_tensors
     constants, saved = rest[: len(CONSTANTS)], rest[len(CONSTANTS) :]
     arguments = ctx.name, input, second, constants, ctx.settings
@@ -243,7 +267,7 @@ def _differentiate_loss(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
     return None, gradients[0], of_second, _no_gradients(ctx, 3), None, None
 
 
-def _no_gradients(ctx: Any, index: int) -> Any:
+def _no_gradients(ctx: FunctionCtx, index: int) -> Any:
     """Autograd wants a list for a list of tensors, but a bare None for one that also holds None."""
     needs = ctx.needs_input_grad[index]
     return [None] * len(needs) if isinstance(needs, list) else None
@@ -253,21 +277,19 @@ loss.register_autograd(_differentiate_loss, setup_context=_save_loss)
 
 
 @torch.library.custom_op("rawmask::denominator", mutates_args=())
-def denominator(constants: list[Tensor | None], settings: str, neighbour: Tensor) -> Tensor:
+def denominator(constants: list[Tensor | None], settings: str, like: Tensor) -> Tensor:
     tensors, arguments = _decode(constants, settings)
     options = {key: x for key, x in arguments.items() if key != "alias"}
     try:
-        with bridge.beside(neighbour):
-            return bridge.tensor_of(
-                rm.denominator(**bridge.arrays_of(tensors), **options), neighbour
-            )
-    except REFUSALS as error:
+        with bridge.device_of(like):
+            return bridge.tensor_of(rm.denominator(**bridge.arrays_of(tensors), **options), like)
+    except ARGUMENT_ERRORS as error:
         raise in_users_words(error, arguments) from None
 
 
 @denominator.register_fake
-def _(constants: Constants, settings: str, neighbour: Tensor) -> Tensor:
-    return neighbour.new_empty([], dtype=torch.float64)
+def _(constants: Constants, settings: str, like: Tensor) -> Tensor:
+    return like.new_empty([], dtype=torch.float64)
 
 
 @torch.library.custom_op("rawmask::linear_loss", mutates_args=())
@@ -299,17 +321,17 @@ def _(
     name: str,
 ) -> tuple[Tensor, ...]:
     rows, matrices = tuple(input.shape[:-1]), (input, linear_weight, linear_bias)
-    planes = (len(STATS),) * FORMULAS[name].has_entropy
+    planes = FORMULAS[name].plane_shape
     shapes = [planes + rows if _parse(settings)["reduction"] == "none" else ()]
     shapes += [
         x.shape if is_wanted else (0,) for x, is_wanted in zip(matrices, wanted, strict=True)
     ]
-    real = real_dtype(*(x.dtype for x in matrices if x is not None))
+    real = bridge.real_dtype(*(x.dtype for x in matrices if x is not None))
     reached = [input.new_empty(x, dtype=torch.bool) for x in (rows, linear_weight.shape[:1])]
     return *(input.new_empty(shape, dtype=real) for shape in shapes), *reached
 
 
-def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save_linear(ctx: FunctionCtx, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     *matrices, constants, ctx.settings, wanted, _, ctx.max_kept, ctx.name = inputs
     ctx.dtypes = [None if x is None else x.dtype for x in matrices]
     # Eagerly, the first backward pass uses the gradients up, and a later one computes them again.
@@ -322,7 +344,7 @@ def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) 
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_linear(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Any, ...]:
+def _differentiate_linear(ctx: FunctionCtx, upstream: Tensor, *_: Any) -> tuple[Any, ...]:
     wanted = list(ctx.needs_input_grad[:3])
     if torch.is_grad_enabled():
         raise RuntimeError(f"{ctx.name} has no second derivative: leave create_graph off.")

@@ -1,34 +1,38 @@
 """The pointwise losses on tensors."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 from torch import Tensor
 
-from rawmask._losses.pointwise import imitating, users_formula
+from rawmask._losses.docstrings import documented
+from rawmask._losses.pointwise import ScalarLoss, imitating, users_formula
 from rawmask._problem.options import IgnoreValue
 from rawmask.torch._conventions import (
     NAN_IF_EMPTY,
+    Options,
     in_pytorchs_dtype,
     legacy_reduction,
-    takes_options,
 )
 from rawmask.torch._dispatch import require_tensors, run
-from rawmask.torch._passes import register
+from rawmask.torch._passes import Arguments, register
 
 
 def _pointwise(
     name: str,
     input: Tensor,
-    own: dict[str, Any],
-    options: dict[str, Any],
+    own: Arguments,
+    options: Arguments,
     promoting: Tensor | None = None,
 ) -> Tensor:
-    value = run(name, input, own, NAN_IF_EMPTY | options)
+    value = run(name, input, own, {**NAN_IF_EMPTY, **options})
     return in_pytorchs_dtype(value, input, own["target"], promoting)
 
 
-def _expanded(weight: Any, input: Tensor) -> Any:
+def _expanded(weight: Tensor | None, input: Tensor) -> Tensor | None:
     """PyTorch broadcasts weights from the right. This makes a view, not a copy."""
     if not (isinstance(weight, Tensor) and isinstance(input, Tensor)):
         return weight
@@ -36,20 +40,18 @@ def _expanded(weight: Any, input: Tensor) -> Any:
 
 
 def _weighted_pointwise(
-    name: str, input: Tensor, weight: Tensor | None, own: dict[str, Any], options: dict[str, Any]
+    name: str, input: Tensor, weight: Tensor | None, own: Arguments, options: Arguments
 ) -> Tensor:
     """For the losses whose mean divides by `weight`, which makes it a sample weight."""
     if weight is not None:
         if options.get("sample_weight") is not None:
             raise ValueError(f"{name}: weight and sample_weight mean the same here. Pass one.")
-        options, own = (
-            options | {"sample_weight": weight},
-            own | {"alias": ("sample_weight", "weight")},
-        )
+        own = {**own, "sample_weight": weight, "alias": ("sample_weight", "weight")}
+        options = {name: x for name, x in options.items() if name != "sample_weight"}
     return _pointwise(name, input, own, options, weight)
 
 
-@takes_options
+@documented(Options, empty=math.nan)
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -59,7 +61,7 @@ def mse_loss(
     weight: Tensor | None = None,
     *,
     ignore_value: IgnoreValue = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.mse_loss`. The mean divides by the kept positions' `weight`."""
     reduction = legacy_reduction(size_average, reduce, reduction)
@@ -67,7 +69,7 @@ def mse_loss(
     return _weighted_pointwise("mse_loss", input, weight, own, options)
 
 
-@takes_options
+@documented(Options, empty=math.nan)
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -77,7 +79,7 @@ def l1_loss(
     weight: Tensor | None = None,
     *,
     ignore_value: IgnoreValue = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.l1_loss`. The mean divides by the kept positions' `weight`."""
     reduction = legacy_reduction(size_average, reduce, reduction)
@@ -85,7 +87,7 @@ def l1_loss(
     return _weighted_pointwise("l1_loss", input, weight, own, options)
 
 
-@takes_options
+@documented(Options, empty=math.nan)
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -94,14 +96,14 @@ def huber_loss(
     weight: Tensor | None = None,
     *,
     ignore_value: IgnoreValue = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.huber_loss`. The mean divides by the count, whatever `weight` is."""
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction, "delta": delta}
     return _pointwise("huber_loss", input, own | {"weight": weight}, options, weight)
 
 
-@takes_options
+@documented(Options, empty=math.nan)
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -111,7 +113,7 @@ def binary_cross_entropy(
     reduction: str = "mean",
     *,
     ignore_value: IgnoreValue = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.binary_cross_entropy`. The mean divides by the count."""
     reduction = legacy_reduction(size_average, reduce, reduction)
@@ -120,7 +122,7 @@ def binary_cross_entropy(
     return _pointwise("binary_cross_entropy", input, own, options)
 
 
-@takes_options
+@documented(Options, empty=math.nan)
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -131,7 +133,7 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | float | None = None,
     *,
     ignore_value: IgnoreValue = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.binary_cross_entropy_with_logits`. The mean divides by the count."""
     reduction = legacy_reduction(size_average, reduce, reduction)
@@ -143,7 +145,7 @@ def binary_cross_entropy_with_logits(
     return _pointwise("binary_cross_entropy_with_logits", input, own, options)
 
 
-@takes_options
+@documented(Options)
 def sigmoid_focal_loss(
     input: Tensor,
     target: Tensor,
@@ -152,23 +154,27 @@ def sigmoid_focal_loss(
     gamma: float = 2.0,
     ignore_value: IgnoreValue = None,
     reduction: str = "mean",
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.sigmoid_focal_loss` on tensors."""
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
     return run("sigmoid_focal_loss", input, own | {"alpha": alpha, "gamma": gamma}, options)
 
 
-@takes_options
+@documented(Options)
 def masked_mean(
-    input: Tensor, *, ignore_value: IgnoreValue = None, reduction: str = "mean", **options: Any
+    input: Tensor,
+    *,
+    ignore_value: IgnoreValue = None,
+    reduction: str = "mean",
+    **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.masked_mean` on tensors."""
     own = {"ignore_value": ignore_value, "reduction": reduction}
     return run("masked_mean", input, own, options)
 
 
-@takes_options
+@documented(Options, empty=math.nan)
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -178,7 +184,7 @@ def smooth_l1_loss(
     beta: float = 1.0,
     *,
     ignore_value: IgnoreValue = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.smooth_l1_loss`."""
     reduction = legacy_reduction(size_average, reduce, reduction)
@@ -186,7 +192,7 @@ def smooth_l1_loss(
     return _pointwise("smooth_l1_loss", input, own, options)
 
 
-@takes_options
+@documented(Options, empty=math.nan)
 def gaussian_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -196,7 +202,7 @@ def gaussian_nll_loss(
     reduction: str = "mean",
     *,
     ignore_value: IgnoreValue = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`torch.nn.functional.gaussian_nll_loss`. As there, `var` may lack the input's last axis."""
     require_tensors("gaussian_nll_loss", input=input)
@@ -207,10 +213,15 @@ def gaussian_nll_loss(
     return _pointwise("gaussian_nll_loss", input, own, options, var)
 
 
-def pointwise_loss(
-    function: Callable[[float, float], tuple[float, float]],
-) -> Callable[..., Tensor]:
-    """`rawmask.pointwise_loss` for tensors: `function` gives `(loss, d loss / d input)`."""
+def pointwise_loss(function: ScalarLoss) -> Callable[..., Tensor]:
+    """`rawmask.pointwise_loss` for tensors.
+
+    Args:
+        function: Maps two scalars, `(input, target)`, to `(loss, d loss / d input)`.
+
+    Returns:
+        A loss of two tensors of one shape. It takes `ignore_value` and every loss's options.
+    """
     name = register(users_formula(function))
 
     def loss(
@@ -219,9 +230,9 @@ def pointwise_loss(
         *,
         ignore_value: IgnoreValue = None,
         reduction: str = "mean",
-        **options: Any,
+        **options: Unpack[Options],
     ) -> Tensor:
         own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
         return run(name, input, own, options)
 
-    return imitating(function, loss)
+    return imitating(function, documented(Options, like="mse_loss")(loss))

@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from rawmask.torch._class_shards import ClassShards, scale_gradient
 from rawmask.torch._passes import FORMULAS
 
 Run = Callable[[str, Tensor, dict[str, Any]], Tensor]
-Placements = dict[int | None, Any]  # by dimension of the mesh; the others replicate
+Placements = dict[int | None, Placement]  # by dimension of the mesh; the others replicate
 
 _HEAD = ("linear_weight", "linear_bias")
 _WHOLE = ("class_weight", "denominator", "teacher_weight", "teacher_bias")
 
 
-def _dimension(x: Any, axis: int | None, other_than: int | None = None) -> int | None:
+def _dimension(x: object, axis: int | None, other_than: int | None = None) -> int | None:
     """The dimension of the mesh over which this axis is sharded."""
     if not isinstance(x, DTensor) or axis is None or not -x.dim() <= axis < x.dim():
         return None
@@ -42,11 +43,11 @@ def _dimension(x: Any, axis: int | None, other_than: int | None = None) -> int |
 
 @dataclass
 class _Sharding:
-    mesh: Any
+    mesh: DeviceMesh
     of_rows: int | None  # a dimension of the mesh
     of_classes: int | None
 
-    def placements(self, chosen: Placements) -> list[Any]:
+    def placements(self, chosen: Placements) -> list[Placement]:
         return [chosen.get(i, Replicate()) for i in range(self.mesh.ndim)]
 
     def local(self, x: Tensor, wanted: Placements, summed: Iterable[int | None]) -> Tensor:
@@ -75,10 +76,10 @@ class _Sharding:
 
 def run_on_dtensors(run: Run, name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
     formula, head = FORMULAS[name], arguments.get("linear_weight")
-    is_elementwise = formula.kind == "pointwise" and not formula.has_overlaps
+    is_elementwise = formula.kind == "pointwise" and not formula.table
     axis = None if is_elementwise else arguments.get("axis", -1)
     # What has the classes, and on which axis.
-    holder: Any
+    holder: DTensor
     holder, its_axis = (input, axis) if head is None else (head, 0)
     of_classes = _dimension(holder, its_axis)
     teachers = (
@@ -87,7 +88,7 @@ def run_on_dtensors(run: Run, name: str, input: Tensor, arguments: dict[str, Any
     is_sharded = of_classes is not None or (
         not formula.has_labels and _dimension(*teachers) is not None
     )
-    if is_sharded and not (formula.has_entropy or formula.smoothed):
+    if is_sharded and formula.loss not in ClassShards.LOSSES:
         raise ValueError(
             f"{name}: the classes are sharded, which only cross_entropy with labels, token_stats "
             "and their linear forms can take. To gather them, pass full_tensor()."
@@ -122,7 +123,7 @@ def run_on_dtensors(run: Run, name: str, input: Tensor, arguments: dict[str, Any
     )
     input = sharding.local(input, {sharding.of_rows: Shard(0)} | classes, [of_classes])
     if arguments["reduction"] == "none":
-        return sharding.joined(run(name, input, arguments), int(formula.has_entropy), rows)
+        return sharding.joined(run(name, input, arguments), len(formula.plane_shape), rows)
     if sharding.of_rows is None or arguments.get("denominator") is not None:
         return sharding.total(run(name, input, arguments))
     group = mesh.get_group(sharding.of_rows)

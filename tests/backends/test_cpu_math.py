@@ -32,13 +32,19 @@ def test_exp_log_and_log1p(dtype):
     )
     near_one = np.linspace(0, 3, 10**5)
     for function, expected, values in (
-        (elementary.exp, np.exp, [-sizes, -300 * near_one, special]),
+        (elementary.exp_nonpositive, np.exp, [-sizes, -300 * near_one, special]),
+        (
+            elementary.exp,
+            np.exp,
+            [sizes, -sizes, 300 * near_one, -300 * near_one, [np.inf], special],
+        ),
         (elementary.log1p_of_fraction, np.log1p, [sizes[sizes < 1], near_one / 3, [np.nan]]),
         (elementary.log, np.log, [sizes, near_one, [-1, np.inf], special]),
         (elementary.log1p, np.log1p, [sizes, -sizes, near_one - 1, [np.inf], special]),
     ):
         values = np.concatenate(values).astype(dtype)
         exact = expected(values.astype(np.longdouble))
+        exact[exact > info.max] = np.inf
         np.testing.assert_allclose(
             apply(function, values), exact, rtol=3 * info.eps, atol=info.tiny
         )

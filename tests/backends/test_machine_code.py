@@ -12,7 +12,8 @@ from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel, held_vectors, max_threads
 from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.jit.binding import bind
-from rawmask._problem.catalogue import CATALOGUE, JENSEN_SHANNON, task_for, variant
+from rawmask._problem import catalogue
+from rawmask._problem.catalogue import JENSEN_SHANNON, task_for, variant
 from rawmask._problem.record import CALL, OPERAND, PARTIAL, SUMMARY
 from tests import backends
 from tests.emulator import machine_code, toolchain
@@ -20,11 +21,12 @@ from tests.emulator.executable import Grid
 
 pytestmark = pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
 BFLOAT16, FLOAT16 = named_dtype("bfloat16"), np.dtype(np.float16)
+CATALOGUE = {name: variant(entry) for name, entry in catalogue.CATALOGUE.items()}
 CROSS_ENTROPY = CATALOGUE["cross_entropy"]
 CAPPED, ENTROPY = variant(CROSS_ENTROPY, transform=2), CATALOGUE["token_stats"]
-MASKED = variant(CROSS_ENTROPY, masks_classes=True)
+MASKED, SMOOTHED = variant(CROSS_ENTROPY, masks_classes=True), variant(CROSS_ENTROPY.smoothed)
 PAIRS = [task_for(CATALOGUE["distillation_loss"], {"beta": x}).formula for x in (0, 0.5, 1)]
-FORMULAS = [*dict.fromkeys(CATALOGUE.values()), CROSS_ENTROPY.smoothed, CAPPED, MASKED, *PAIRS]
+FORMULAS = [*dict.fromkeys(CATALOGUE.values()), SMOOTHED, CAPPED, MASKED, *PAIRS]
 FORMULAS.remove(CATALOGUE["distillation_loss"])
 
 
@@ -57,8 +59,8 @@ def general(loop, formula, dtype, gradient):
 
 def kernels_of(formula, dtype):
     loops = ["rows"] if formula.has_labels or formula.is_soft else ["pointwise"]
-    if formula.kind == "pairs" or formula.has_overlaps:
-        loops = ["pairs" if formula.kind == "pairs" else formula.loss.removesuffix("_loss")]
+    if formula.kind == "pairs" or formula.kernel:
+        loops = ["pairs" if formula.kind == "pairs" else formula.kernel]
     is_whole = loops != ["rows"] or formula.masks_classes or formula.picks_label
     is_tuned = formula.has_labels and not is_whole
     loops += ["tiles"] * is_tuned
@@ -95,7 +97,7 @@ DEMANDING = [
     long_rows(CAPPED, BFLOAT16),
     long_rows(ENTROPY, BFLOAT16),
     Kernel("rows", MASKED, BFLOAT16, True),
-    long_rows(CROSS_ENTROPY.smoothed, BFLOAT16),
+    long_rows(SMOOTHED, BFLOAT16),
     long_rows(CROSS_ENTROPY, FLOAT32, shifted=True),
     images(CROSS_ENTROPY, FLOAT32),
     Kernel("rows", CROSS_ENTROPY, BFLOAT16),
@@ -165,7 +167,7 @@ def test_resources(name, kernel, pinned_toolkit):
 def test_only_kernels_with_more_to_hold_may_have_more_registers():
     plain = [
         CROSS_ENTROPY,
-        CROSS_ENTROPY.smoothed,
+        SMOOTHED,
         CATALOGUE["kl_divergence"],
         CATALOGUE["mse_loss"],
     ]
@@ -185,7 +187,7 @@ def streaming_loops(kernel):
     [
         (CROSS_ENTROPY, False, 10),
         (CROSS_ENTROPY, True, 20),
-        (CROSS_ENTROPY.smoothed, True, 24),
+        (SMOOTHED, True, 24),
         (CAPPED, False, 20),
         (CAPPED, True, 40),
     ],
@@ -256,9 +258,11 @@ def test_an_image_has_four_loads_in_flight(kernel):
 def test_the_cpp_records_match_pythons():
     records = {"Call": CALL, "Operand": OPERAND, "Summary": SUMMARY, "Partial": PARTIAL}
     fields = [(struct, field) for struct, dtype in records.items() for field in dtype.names]
-    stores = (f"out[{i}] = (u64)&(({s}*)0)->{field};" for i, (s, field) in enumerate(fields))
+    stores = (
+        f"out[{i}] = (u64)&(({s}*)out)->{field} - (u64)out;" for i, (s, field) in enumerate(fields)
+    )
     code = (
-        cpp.with_headers("problem/records.cuh", set())
+        cpp.with_headers("include/records.cuh", set())
         + f'\nextern "C" __global__ void offsets(u64* out) {{ {" ".join(stores)} }}'
     )
     with backends.opened("cupy@emulator") as backend:

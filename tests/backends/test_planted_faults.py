@@ -13,8 +13,8 @@ LONG_ROWS, TILES, IMAGES = ((3,), 4099, -1), ((600,), 10, -1), ((2, 64), 21, 1)
 FAULTS = {  # where it shows; the code, and what replaces it
     "small terms are flushed": (
         LONG_ROWS,
-        "softmax = a * term;",
-        "softmax = x - maximum < -12 ? 0 : a * term;",
+        "softmax = per_term * term;",
+        "softmax = x - maximum < -12 ? 0 : per_term * term;",
     ),
     "the sum is not rescaled": (LONG_ROWS, "others *= shrink;", ""),
     "a copy is used a round early": (LONG_ROWS, "await_copies<AHEAD>", "await_copies<AHEAD + 1>"),

@@ -55,7 +55,7 @@ def score(*arguments):
     return json.loads(result.stdout, parse_constant=pytest.fail)
 
 
-def refusal(*arguments):
+def error_of(*arguments):
     result = run(*arguments)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     return result.stderr
@@ -138,7 +138,7 @@ def test_pos_weight_follows_the_blocks_along_the_last_axis(rng, shape):
     expected = rm.binary_cross_entropy_with_logits(x[..., :-1], y[..., 1:], pos_weight=weight[1:])
     assert shifted["value"] == pytest.approx(float(expected))
     of_one_block = {"pos_weight": rng.random(dataset.BLOCK_ELEMENTS)}
-    assert f"expected ({shape[-1]},)" in refusal(*as_flags(name, (x, y), of_one_block))
+    assert f"expected ({shape[-1]},)" in error_of(*as_flags(name, (x, y), of_one_block))
 
 
 def test_the_remaining_flags(rng, clean):
@@ -172,7 +172,7 @@ def test_on_a_gpu(gpu, clean):
     assert score("cross_entropy", "x.npy", "y.npy")["backend"] == "cupy"
     check("cross_entropy", (logits, labels), {"mask": mask}, "--backend", gpu.name)
     labels[33] = 9
-    assert "target[33] is 9" in refusal(
+    assert "target[33] is 9" in error_of(
         *as_flags("cross_entropy", (logits, labels), {}), "--backend", gpu.name
     )
 
@@ -250,14 +250,14 @@ def test_safetensors_and_pytorch_files(clean):
             == expected
         )
         assert np.load("g.npy").dtype == np.float32
-        assert "logits" in refusal("masked_mean", path)
+        assert "logits" in error_of("masked_mean", path)
     assert (
         score("cross_entropy", save("a.npy", clean[0].astype(BFLOAT16)), "y.npy")["value"]
         == expected
     )
 
     torch.save({"x": Planted()}, "code.pt")
-    assert "never unpickled" in refusal("masked_mean", "code.pt")
+    assert "never unpickled" in error_of("masked_mean", "code.pt")
     assert not os.path.exists("planted")
 
 
@@ -313,7 +313,7 @@ DAMAGED = {
 def test_a_damaged_file_gets_one_line(how):
     content, cause = DAMAGED[how]
     Path("bad file").write_bytes(content)
-    assert re.match(f"rawmask: bad file: .*({cause})", refusal("masked_mean", "bad file"))
+    assert re.match(f"rawmask: bad file: .*({cause})", error_of("masked_mean", "bad file"))
     assert os.listdir() == ["bad file"]
 
 
@@ -346,7 +346,7 @@ def test_a_damaged_file_gets_one_line(how):
 )
 def test_refusals(clean, arguments, message):
     os.symlink("m.npy", "link.npy")
-    assert message in refusal(*arguments.split())
+    assert message in error_of(*arguments.split())
     assert len(os.listdir()) == 4
 
 
@@ -357,10 +357,10 @@ def test_bad_data_is_named_by_its_place_in_the_file(rng):
     for extra in ([], ["--shift"], ["--grad", "g.npy"]):
         assert (
             "y.npy: target[17, 4] is 99; expected a label from 0 to 6. "
-            "To ignore it, pass --ignore-index 99" in refusal(*files, *extra)
+            "To ignore it, pass --ignore-index 99" in error_of(*files, *extra)
         )
     save("y.npy", np.where(labels == 99, 2.5, labels)[..., None])
-    assert "y.npy: target[17, 4, 0] is 2.5; expected a whole number" in refusal(*files)
+    assert "y.npy: target[17, 4, 0] is 2.5; expected a whole number" in error_of(*files)
     assert sorted(os.listdir()) == ["x.npy", "y.npy"]
 
 
@@ -384,7 +384,7 @@ def test_a_full_disk_leaves_the_old_file(clean, monkeypatch):
 
     Path("g.npy").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
-    assert "g.npy: cannot be written: No space" in refusal(
+    assert "g.npy: cannot be written: No space" in error_of(
         "cross_entropy", "x.npy", "y.npy", "--grad", "g.npy"
     )
     assert Path("g.npy").read_text() == "old" and len(os.listdir()) == 4

@@ -17,7 +17,7 @@ from tests.cli.test_command import (  # noqa: F401 (two are fixtures)
     as_flags,
     check,
     clean,
-    refusal,
+    error_of,
     run,
     save,
     score,
@@ -96,8 +96,10 @@ def test_shards_of_different_lengths(rng):
         assert score("cross_entropy", "x*.npy", "y*.npy", "--reduction", reduction)[
             "value"
         ] == pytest.approx(float(expected))
-    assert "differ only in their first axis" in refusal("cross_entropy", "x*", "y*", "--grad", "g")
-    assert "x1.npy, y1.npy: input" in refusal("cross_entropy", "x*", save("y1.npy", y[:1]) and "y*")
+    assert "differ only in their first axis" in error_of("cross_entropy", "x*", "y*", "--grad", "g")
+    assert "x1.npy, y1.npy: input" in error_of(
+        "cross_entropy", "x*", save("y1.npy", y[:1]) and "y*"
+    )
 
 
 def test_accuracy_and_the_table(rng):
@@ -204,7 +206,9 @@ def test_damage_is_found_where_no_block_reads(rng):
     damaged = bytearray(Path("run.npz").read_bytes())
     damaged[1000] ^= 1
     Path("run.npz").write_bytes(damaged)
-    assert "CRC" in refusal("cross_entropy", "run.npz:x", "run.npz:y", "--shift", "--grad", "g.npy")
+    assert "CRC" in error_of(
+        "cross_entropy", "run.npz:x", "run.npz:y", "--shift", "--grad", "g.npy"
+    )
     assert os.listdir() == ["run.npz"]
 
 
@@ -212,12 +216,12 @@ def test_a_pytorch_file_is_read_whole():
     torch = pytest.importorskip("torch")
     torch.save(torch.ones(5000), "x.pt")
     Path("x.pt").write_bytes(Path("x.pt").read_bytes().replace(b"\x80?", b"\x80@", 1))
-    assert "CRC" in refusal("masked_mean", "x.pt")
+    assert "CRC" in error_of("masked_mean", "x.pt")
     for is_archive in (False, True):
         with open("y.pt", "wb") as file:
             for _ in range(2):
                 torch.save(torch.ones(3), file, _use_new_zipfile_serialization=is_archive)
-        assert "several" in refusal("masked_mean", "y.pt")
+        assert "several" in error_of("masked_mean", "y.pt")
 
 
 @pytest.mark.parametrize(
@@ -289,4 +293,4 @@ def test_paths_and_warnings_are_printed_as_they_are():
         "rawmask: warning: a softmax over one class.*\n", run("cross_entropy", *files).stderr
     )
     for labels in (np.ones(300, int), np.ones(3, int)):
-        assert "axis=1/y.npy: " in refusal("cross_entropy", files[0], save(files[1], labels))
+        assert "axis=1/y.npy: " in error_of("cross_entropy", files[0], save(files[1], labels))

@@ -10,7 +10,7 @@ import rawmask as rm
 from rawmask._cli import main
 from tests.cli.test_command import (  # noqa: F401 (two are fixtures)
     clean,
-    refusal,
+    error_of,
     run,
     score,
     small_blocks_in_an_empty_folder,
@@ -39,7 +39,7 @@ def test_shards_are_paired_by_name(tmp_path_factory, names, forms):
     patterns = [f"{form.format('*')}.npy" for form in forms]
     assert score("mse_loss", *patterns)["total"] == 0
     os.rename(f"{forms[1].format(names[0])}.npy", f"{forms[1].format('other')}.npy")
-    assert "paired by the part of their names" in refusal("mse_loss", *patterns)
+    assert "paired by the part of their names" in error_of("mse_loss", *patterns)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +61,10 @@ def test_a_flag_does_not_take_a_shard_for_the_whole():
     for i in range(2):
         np.save(f"x{i}", np.zeros((4, 3))), np.save(f"y{i}", np.zeros(4, int))
         np.save(f"z{i}", np.zeros(4))
-    assert "--shift would run along" in refusal("cross_entropy", "x*.npy", "y*.npy", "--shift")
+    assert "--shift would run along" in error_of("cross_entropy", "x*.npy", "y*.npy", "--shift")
     np.save("w", np.arange(4.0))
     flags = "binary_cross_entropy_with_logits", "z*.npy", "y*.npy", "--pos-weight", "w.npy"
-    assert "expected one for each" in refusal(*flags)
+    assert "expected one for each" in error_of(*flags)
 
 
 def test_attention_masks_and_packed_documents(rng):
@@ -77,9 +77,9 @@ def test_attention_masks_and_packed_documents(rng):
     expected = rm.cross_entropy(x, rm.next_token_labels(tokens, real, steps))
     result = score(*flags, "--shift", *both)
     assert (result["value"], result["count"]) == (pytest.approx(float(expected)), expected.count)
-    assert "additive" in refusal(*flags, "--shift", "--attention-mask", "a.npz:additive")
+    assert "additive" in error_of(*flags, "--shift", "--attention-mask", "a.npz:additive")
     for alone in (both[:2], both[2:]):
-        assert f"{alone[0]} goes with --shift" in refusal(*flags, *alone)
+        assert f"{alone[0]} goes with --shift" in error_of(*flags, *alone)
 
 
 def test_nothing_left_to_score_is_said():
@@ -89,7 +89,7 @@ def test_nothing_left_to_score_is_said():
     dice = "sigmoid_dice_loss", *flags, "--no-include-background"
     assert "nothing is left to score" in run(*dice).stderr
     np.save("x", np.ones((1, 300))), np.save("y", np.ones((1, 300)))
-    assert "none is left to score" in refusal(*dice, "--axis", 0)
+    assert "none is left to score" in error_of(*dice, "--axis", 0)
     np.save("x", np.ones((2, 300))), np.save("y", np.ones((2, 300)))
     assert score(*dice, "--axis", 0)["value"] > 0  # whose blocks have one class each
 
@@ -99,15 +99,15 @@ def test_pytorchs_files_by_content_and_by_key():
     torch.save(torch.ones(3), "x.ckpt", _use_new_zipfile_serialization=False)
     assert score("masked_mean", "x.ckpt")["value"] == 1
     torch.save({"a.b": torch.ones(1), "a": {"b": torch.zeros(1)}, "c": torch.ones(1)}, "x.pt")
-    assert "several of its arrays have the key 'a.b'" in refusal("masked_mean", "x.pt:a.b")
+    assert "several of its arrays have the key 'a.b'" in error_of("masked_mean", "x.pt:a.b")
     assert score("masked_mean", "x.pt:c")["value"] == 1
     torch.save(torch.ones(1, dtype=torch.complex64), "axis=1  mask=.pt")
-    assert "rawmask: axis=1  mask=.pt: " in refusal("masked_mean", "axis=1  mask=.pt")
+    assert "rawmask: axis=1  mask=.pt: " in error_of("masked_mean", "axis=1  mask=.pt")
 
 
 def test_names_cannot_steer_the_terminal():
     np.savez("x", **{"\x1b[2Jé": [1.0], "two\nlines": [2.0]})
-    assert r"\x1b[2Jé, two\nlines" in refusal("masked_mean", "x.npz")
+    assert r"\x1b[2Jé, two\nlines" in error_of("masked_mean", "x.npz")
 
 
 def test_as_on_windows(monkeypatch, clean):  # noqa: F811

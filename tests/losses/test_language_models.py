@@ -17,14 +17,16 @@ from tests.table import BFLOAT16, CROSS_ENTROPY, DISTILLATION, Row, spoiled
 @np.errstate(all="ignore")
 def textbook_stats(x, y, upstreams, logit_scale=1.0, softcap=None, class_mask=True):
     """For kept rows: the four fields, the gradient, and the size of its terms."""
-    z, slopes = transformed(np.where(class_mask, x.astype(float), -np.inf), logit_scale, softcap)
+    z, derivatives = transformed(
+        np.where(class_mask, x.astype(float), -np.inf), logit_scale, softcap
+    )
     log_p, one_hot = log_softmax(z), y[:, None] == np.arange(x.shape[1])
     p = np.exp(log_p)
     p_log_p = np.where(p == 0, 0, p * log_p)
     entropy, (u, v) = -p_log_p.sum(axis=1), upstreams[:, :, None]
     terms = -u * np.where(one_hot, np.expm1(log_p), p), -v * p_log_p, -v * p * entropy[:, None]
     fields = log_p[one_hot], entropy, z[one_hot] == z.max(axis=1), np.ones(len(x), bool)
-    return fields, sum(terms) * slopes, sum(map(abs, terms)) * slopes
+    return fields, sum(terms) * derivatives, sum(map(abs, terms)) * derivatives
 
 
 def check_stats(backend, rng, x, y, axis=-1, **options):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rawmask as rm
+from rawmask._backends.jit import elementary
 
 
 @rm.pointwise_loss
@@ -114,3 +115,18 @@ def test_what_is_no_function_of_two_scalars_is_refused():
     for function in (lambda x: x, 3):
         with pytest.raises(TypeError, match="pointwise_loss"):
             rm.pointwise_loss(function)
+
+
+def poisson_as_a_formula(x, y):
+    rate = elementary.exp(x)
+    return rate - y * x, rate - y
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+@np.errstate(all="ignore")
+def test_a_formulas_exp_is_right_everywhere(compiled_by_numba, dtype):
+    x = np.array([-800, -100, -3, 0, 2.5, 80, 88.5, 100, 700, 800, np.inf, np.nan], dtype)
+    found = compiled_by_numba.run(
+        rm.pointwise_loss(poisson_as_a_formula), x, np.zeros_like(x), reduction="none"
+    ).grad
+    np.testing.assert_allclose(found, np.exp(x), rtol=4 * np.finfo(dtype).eps, atol=1e-37)

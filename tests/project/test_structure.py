@@ -2,13 +2,16 @@
 
 import ast
 import inspect
+import pkgutil
 import re
+import sys
 from pathlib import Path
+from types import UnionType
 
 import pytest
 
 import rawmask as rm
-from rawmask._backends.jit import formulas
+from rawmask._backends.jit import SOURCES, formulas
 from rawmask._problem.catalogue import CATALOGUE
 from tests.backends import EMULATED
 from tests.backends.test_processes import python
@@ -25,6 +28,8 @@ MAY_IMPORT = {
     "_cli": CORE | {""},
     "transformers": {"_arrays", "torch"},
 }
+COMPILING = r"^@(inline|interleaved|shared|emits|overload)"
+ONLY_FOR_PLANS = {"FLOAT32", "FLOAT64", "INSTALL_ADVICE", "SETTINGS", "STATIC_SHARED"}
 INTERNALS = {"_backends/jit/cpu_internals.py", "_backends/numba_cuda/internals.py"}
 
 
@@ -78,5 +83,44 @@ def test_the_catalogue_agrees_with_the_functions_and_formulas(name):
         arguments = list(inspect.signature(scalar).parameters)
         assert arguments[1 if arguments[0] == "row" else 2 :] == names
         struct = f"struct {entry.name.title().replace('_', '')} {{"
-        members = (ROOT / "cuda/backends/formulas.cuh").read_text().split(struct)[1].split()
+        members = (ROOT / "cuda/include/formulas.cuh").read_text().split(struct)[1].split()
         assert [x.strip(",;") for x in members[1 : 1 + len(names)]] == names
+
+
+@pytest.mark.parametrize("target", SOURCES)
+def test_the_cache_key_covers_all_that_is_compiled(target):
+    """What a covered file takes from another file is never compiled, nor frozen as a constant."""
+    package = ROOT / "rawmask"
+    covered = {path for pattern in SOURCES[target] for path in package.glob(pattern)}
+    assert not {path for path in covered if {"torch", "_cli", "_losses"} & set(path.parts)}
+    missed = []
+    for name in {x for path in covered for x in imports(path) if x.startswith("rawmask")}:
+        module, _, attribute = name.rpartition(".")
+        if "numba_cuda" in module and not EMULATED:
+            continue
+        value = pkgutil.resolve_name(name)
+        source = Path(inspect.getfile(value if inspect.ismodule(value) else sys.modules[module]))
+        is_data = not (callable(value) or isinstance(value, UnionType))
+        has_compiled_code = re.search(COMPILING, source.read_text("utf-8"), re.MULTILINE)
+        if (
+            source not in covered
+            and (is_data or has_compiled_code)
+            and attribute not in ONLY_FOR_PLANS
+        ):
+            missed.append(name)
+    assert not missed
+
+
+@pytest.mark.parametrize("module", ["rawmask", "rawmask.torch"])
+def test_help_is_enough_to_call_a_function(module):
+    module = pytest.importorskip(module)
+    for name in module.__all__:
+        public = getattr(module, name)
+        if isinstance(public, type) and module is rm:
+            assert public.__doc__
+            continue
+        parameters, text = inspect.signature(public).parameters, inspect.getdoc(public)
+        assert not [x for x in parameters.values() if x.kind == x.VAR_KEYWORD], name
+        assert all(re.search(rf"^    \*?{x}: \S", text, re.MULTILINE) for x in parameters), name
+        result = inspect.getdoc(public.forward) if isinstance(public, type) else text
+        assert re.search("^(Returns|Raises):", result, re.MULTILINE), name

@@ -74,6 +74,19 @@ def _implement_plain_product(name: str, type: int) -> None:
             handle, transpose_a, transpose_b, m, n, k, alpha,
             a, type, a_leading, b, type, b_leading, beta, c, type, c_leading,
         )
+
+    @implements(f"{name}Batched")
+    def multiply_listed(
+        handle: Word, transpose_a: int, transpose_b: int, m: int, n: int, k: int, alpha: Word,
+        a: WordPointer, a_leading: int, b: WordPointer, b_leading: int, beta: Word,
+        c: WordPointer, c_leading: int, count: int,
+    ) -> None:
+        queue_of(behind(handle).stream).synchronize()  # kernels are to write these lists
+        for i in range(count):
+            multiply(
+                handle, transpose_a, transpose_b, m, n, k, alpha,
+                a[i], type, a_leading, b[i], type, b_leading, beta, c[i], type, c_leading,
+            )
 # fmt: on
 
 

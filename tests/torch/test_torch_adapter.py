@@ -209,7 +209,7 @@ def test_nothing_is_copied_and_the_backward_pass_counts_nothing(monkeypatch):
     )
     assert forward["input"] == backward["input"] == logits.data_ptr()
     assert backward["gradient"] == gradient.data_ptr()
-    assert forward["slopes"] == backward["slopes"]
+    assert forward["saved_rows"] == backward["saved_rows"]
     assert logits.untyped_storage().resizable()  # as FSDP needs
 
 
@@ -244,7 +244,10 @@ def test_it_compiles_as_one_graph(device):
             + ours.masked_mean(logits, mask=mask[:, None], denominator=4)
         )
 
-    compiled = torch.compile(objective, fullgraph=True)
+    runs_triton = device == "cpu" or not backends.REAL_IS_EMULATED
+    compiled = torch.compile(
+        objective, fullgraph=True, backend="inductor" if runs_triton else "aot_eager"
+    )
     for rows in (9, 12):  # the second makes the shapes dynamic
         inputs = [torch.randn(rows, 4), torch.randn(5, 4)]
         arguments = (labels(rows), unit(rows) > 0.2)

@@ -5,7 +5,8 @@ import ctypes
 
 import numpy as np
 
-from rawmask._backends import allocate_saved, allocate_values, new_gradient, table_of
+from rawmask._arrays.placement import address_of
+from rawmask._backends import allocate_gradient, allocate_saved, allocate_table, allocate_values
 from rawmask._backends.cpu import bad_data, count, kept_rows, table, threads
 from rawmask._backends.cpu.compiler import Compiled, compiled
 from rawmask._backends.cpu.plan import Chunks, CpuPlan, plan_for
@@ -23,16 +24,16 @@ class CpuBackend:
     compact, take = staticmethod(kept_rows.compact), staticmethod(kept_rows.take)
 
     def count(self, call: Call, loss: str) -> None:
-        allocate_saved(call, np.empty, labels=True, slopes=False)
+        allocate_saved(call, labels=True, rows=False)
         if bad := _count(call, _start(call)):
             raise bad_data.explain(call, bad - 1, loss)
         _conclude_table(call)
 
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
         formula, arrays, record = call.problem.formula, call.arrays, call.record
-        allocate_saved(call, np.empty, labels=True, slopes=for_backward)
-        if call.problem.reduction == "none" or formula.second_gradient:
-            allocate_values(call, np.empty)
+        allocate_saved(call, labels=True, rows=for_backward)
+        if call.problem.reduction == "none":
+            allocate_values(call)
         has_callers_gradient = "gradient" in arrays
         plan = _start(call, with_gradient)
         bad = 0 if call.is_counted else _count(call, plan)
@@ -65,12 +66,14 @@ def _start(call: Call, with_gradient: bool = False) -> CpuPlan:
     """Complete the call's arrays and its record."""
     plan, record = plan_for(call.problem, call.size, call.sequences, call.samples), call.record
     record[SCHEDULE] = plan.schedule
-    if with_gradient and "gradient" not in call.arrays:
-        call.attach("gradient", new_gradient(call, np.zeros if plan.zeros_are_free else np.empty))
-        record[WORD_OF["is_cleared"]] = plan.zeros_are_free  # so masked rows are not written
-    if call.problem.table:
-        table_of(call, np.zeros)
-    call.arrays["partials"] = partials = _ONE_WORD * plan.partial_words
+    if with_gradient:
+        is_new = plan.zeros_are_free and "gradient" not in call.arrays
+        allocate_gradient(call, zeros := call.library.lazy_zeros if is_new else None)
+        record[WORD_OF["is_cleared"]] = zeros is not None  # so masked rows are not written
+    if call.problem.table and "table" not in call.arrays:
+        allocate_table(call)
+        call.library.view(call.arrays["table"])[...] = 0
+    call.scratch = partials = _ONE_WORD * plan.partial_words
     record[_PARTIALS] = partials.buffer_info()[0]
     record[_VALUE] = record[_VALUE] or record[_SUMMARY]
     return plan
@@ -79,10 +82,14 @@ def _start(call: Call, with_gradient: bool = False) -> CpuPlan:
 def _run(call: Call, loop: Compiled, chunks: Chunks, fills_table: bool) -> None:
     """Each chunk fills a table of its own. They are added in order."""
     if call.problem.table:
-        call.attach("piece_results", np.zeros((chunks.number, *call.problem.table)))
+        pieces = np.zeros((chunks.number, *call.problem.table_shape))
+        call.record[WORD_OF["piece_results"]] = address_of(pieces)
     threads.run(loop, call.record, chunks.number, chunks.elements)
-    if fills_table and call.problem.table and (sums := call.arrays["table"]).size:
-        pieces = call.arrays["piece_results"]
+    if (
+        fills_table
+        and call.problem.table
+        and (sums := call.library.view(call.arrays["table"])).size
+    ):
         pieces = pieces.reshape(len(sums), len(pieces) // len(sums), *sums.shape[1:])
         with np.errstate(invalid="ignore"):
             sums += pieces.sum(axis=1)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from rawmask._arrays.dtypes import is_float
-from rawmask._arrays.errors import DataError, Finding
-from rawmask._arrays.placement import as_array
+from rawmask._arrays.errors import DataError, Finding, Keyword, Message
 from rawmask._problem.call import Call, Problem
 from rawmask._problem.layout import Shape, permuted
 from rawmask._problem.record import INPUTS
@@ -22,7 +21,7 @@ def explain(call: Call, flat_position: int, loss: str) -> DataError:
 
 def _diagnose(call: Call, flat_position: int) -> Diagnosis:
     problem = call.problem
-    arrays = {name: _as_numpy(x) for name, x in call.arrays.items() if name in INPUTS}
+    arrays = {name: call.library.view(x) for name, x in call.arrays.items() if name in INPUTS}
     in_order = np.unravel_index(flat_position, permuted(call.positions, problem.order))
     position = permuted(tuple(map(int, in_order)), tuple(np.argsort(problem.order)))
 
@@ -31,7 +30,9 @@ def _diagnose(call: Call, flat_position: int) -> Diagnosis:
         return name, index, arrays[name][index]
 
     if "mask" in arrays and is_float(arrays["mask"].dtype) and entry("mask")[2] != 1:
-        return *entry("mask"), "0 or 1 in a float mask. Weights go in sample_weight=."
+        return *entry("mask"), Message(
+            "0 or 1 in a float mask. Weights go in ", Keyword("sample_weight"), "."
+        )
     if "sample_weight" in arrays and not float(entry("sample_weight")[2]) >= 0:
         return *entry("sample_weight"), "a weight of 0 or more."
     if problem.axis is not None:
@@ -44,7 +45,7 @@ def _diagnose(call: Call, flat_position: int) -> Diagnosis:
     if problem.formula.unit_input and (x < 0 or x > 1):
         advice = "For logits, use binary_cross_entropy_with_logits."
         return *entry("input"), f"a probability from 0 to 1. {advice}"
-    return *entry("target"), f"0 to 1. To ignore it, pass ignore_value={entry('target')[2]!s}."
+    return *entry("target"), _or_ignore("0 to 1", "ignore_value", entry("target")[2])
 
 
 def _diagnose_row(problem: Problem, arrays: dict[str, Any], position: Shape) -> Diagnosis:
@@ -65,8 +66,10 @@ def _diagnose_row(problem: Problem, arrays: dict[str, Any], position: Shape) -> 
 
     target, excluded = arrays["target"], np.zeros(classes, bool)
     if problem.formula.has_labels and not 0 <= target[position] < classes:
-        advice = f"To ignore it, pass ignore_index={int(target[position])}."
-        return "target", position, target[position], f"a label from 0 to {classes - 1}. {advice}"
+        advice = _or_ignore(
+            f"a label from 0 to {classes - 1}", "ignore_index", int(target[position])
+        )
+        return "target", position, target[position], advice
     if "class_mask" in arrays:
         flags, index = row_of("class_mask")
         excluded = flags == 0
@@ -84,6 +87,5 @@ def _diagnose_row(problem: Problem, arrays: dict[str, Any], position: Shape) -> 
     return "weight", index(weights.argmin()), weights.min(), "a weight of 0 or more."
 
 
-def _as_numpy(array: Any) -> Any:
-    """The adapter's calls hold tensors."""
-    return as_array(array.detach() if hasattr(array, "detach") else array, "an argument")
+def _or_ignore(expected: str, option: str, value: object) -> Message:
+    return Message(f"{expected}. To ignore it, pass ", Keyword(option, value), ".")

@@ -1,34 +1,33 @@
 """Between a tile of positions and a table with an entry for each index of one of their axes."""
 
-from typing import Any
-
 from numba import float64
 
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
-from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import advanced, pointer, quotient
+from rawmask._backends.jit.kinds import Pointer
 from rawmask._backends.jit.operands import index_of
-from rawmask._problem.record import INDEX_FIELDS, TOTAL
+from rawmask._problem.record import INDEX_FIELDS, TOTAL, CallRecord
 
 
 @inline
-def field_of(call: Record, chunk: int, fields: int, field: int) -> Pointer:
+def field_of(call: CallRecord, chunk: int, fields: int, field: int) -> Pointer:
     """Each chunk has a table of its own, so the threads share nothing."""
     return advanced(pointer(call.piece_results, float64), (chunk * fields + field) * call.indices)
 
 
 @inline
-def _left_in_run(call: Record, position: int) -> int:
+def _left_in_run(call: CallRecord, position: int) -> int:
     return (quotient(position, call.index_run) + 1) * call.index_run - position
 
 
 @inline
-def has_one_index(call: Record, start: int, count: int) -> bool:
+def has_one_index(call: CallRecord, start: int, count: int) -> bool:
     return _left_in_run(call, start) >= count
 
 
 @inline
-def add_by_index(call: Record, sums: Pointer, start: int, count: int, terms: Pointer) -> None:
+def add_by_index(call: CallRecord, sums: Pointer, start: int, count: int, terms: Pointer) -> None:
     index, done, run = index_of(call, start), 0, _left_in_run(call, start)
     while done < count:
         if call.index_run == 1:  # the last axis: the vectors run across the indices
@@ -46,7 +45,7 @@ def add_by_index(call: Record, sums: Pointer, start: int, count: int, terms: Poi
 
 @inline
 def add_tile(
-    call: Record, sums: Pointer, start: int, count: int, terms: Pointer, total: Any
+    call: CallRecord, sums: Pointer, start: int, count: int, terms: Pointer, total: float
 ) -> None:
     """`total` is the sum of the terms."""
     if has_one_index(call, start, count):
@@ -56,12 +55,14 @@ def add_tile(
 
 
 @inline
-def totals_of(call: Record, chunk: int) -> Pointer:
+def totals_of(call: CallRecord, chunk: int) -> Pointer:
     return field_of(call, chunk, INDEX_FIELDS, TOTAL)
 
 
 @inline
-def spread_by_index(call: Record, values: Pointer, start: int, count: int, out: Pointer) -> None:
+def spread_by_index(
+    call: CallRecord, values: Pointer, start: int, count: int, out: Pointer
+) -> None:
     """Give each position its index's value."""
     index, done, run = index_of(call, start), 0, _left_in_run(call, start)
     while done < count:

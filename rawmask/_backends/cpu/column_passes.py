@@ -1,28 +1,28 @@
 """The passes over one tile of the columns loop: loading it, its statistics, and its gradient."""
 
-from typing import Any
-
 from numba import float64, int32
 
 from rawmask._backends.cpu.column_tiles import (
+    AT_LABEL,
+    BELOW_MAX_SUM,
     CLASSES_PER_SUM,
+    DERIVATIVES,
     FIRST_MAXIMUM,
     LABEL_LOGIT,
-    LABEL_SLOPE,
     LABEL_WEIGHT,
     LOWEST_WEIGHT,
     MAXIMUM,
     MOMENTS,
     MORE_SUMS,
+    OFFSET,
     OTHER_WEIGHT,
     OTHERS,
+    PER_MOMENT,
+    PER_TERM,
+    PER_WEIGHT,
     RESCALE,
-    SLOPES,
     STRIP,
     SUMS,
-    WEIGHTED_GAPS,
-    A,
-    B,
     Tile,
     term_at,
 )
@@ -39,13 +39,15 @@ from rawmask._backends.cpu.tiles import (
     transfer,
 )
 from rawmask._backends.cpu.transposition import GROUP, GROUP_ROOM, line_of, transpose_group
-from rawmask._backends.jit import Pointer, Real, Record, inline, interleaved
-from rawmask._backends.jit.elementary import INFINITY, ZERO, exp
+from rawmask._backends.jit import inline, interleaved
+from rawmask._backends.jit.elementary import INFINITY, ZERO, exp_nonpositive
 from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.logits import logit_of, transform_of
 from rawmask._backends.jit.operands import class_weight_of, locate
-from rawmask._backends.jit.softmax import adjusted_target, target_adjustment, weighted_gap
+from rawmask._backends.jit.softmax import adjusted_target, target_adjustment, weighted_below_max
+from rawmask._problem.record import CallRecord, Operand
 
 # An image's classes lie a power of two apart, so they push each other out of the cache before their
 # tile's turn. Each is asked for again, this many classes before it is needed.
@@ -53,7 +55,7 @@ AHEAD = 3
 
 
 @inline
-def _later_class(operand: Record, j: int, start: int, classes: int) -> int:
+def _later_class(operand: Operand, j: int, start: int, classes: int) -> int:
     """In an image, the address of the run AHEAD classes on. Otherwise 0."""
     if operand.step == operand.itemsize or j + AHEAD >= classes:
         return 0
@@ -61,7 +63,7 @@ def _later_class(operand: Record, j: int, start: int, classes: int) -> int:
 
 
 @inline
-def _load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
+def _load(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
     """Fill the block, and find each slot's maximum."""
     start, count, is_compact, places, block, state, labels = tile
     spare, width = local_array(storage.element, GROUP_ROOM), call.tile_width
@@ -80,10 +82,10 @@ def _load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
         for part in range(0, count, PART):
             fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
             for i in range(part, min(part + PART, count)):
-                logit, slope = logit_of(storage.widen(x[i]), transform, formula)
+                logit, derivative = logit_of(storage.widen(x[i]), transform, formula)
                 maximum, label = state[MAXIMUM + i], labels[i]
                 if formula.transforms:
-                    block[SLOPES + j * width + i] = slope
+                    block[DERIVATIVES + j * width + i] = derivative
                 block[j * width + i] = logit + ZERO  # or LLVM splits off a slower call to memcpy
                 state[MAXIMUM + i] = logit if logit > maximum else maximum
                 if formula.has_entropy:
@@ -96,7 +98,7 @@ def _load(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
 
 @inline
 def _weights(
-    call: Record, j: int, tile: Tile, spare: Pointer, formula: Any, storage: Any
+    call: CallRecord, j: int, tile: Tile, spare: Pointer, formula: Traits, storage: Storage
 ) -> Pointer:
     weights = pointer(address_of(spare), storage.real)
     if formula.is_soft:
@@ -114,13 +116,13 @@ def _weights(
 
 
 @inline
-def _weigh_classes(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
+def _weigh_classes(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
     """The statistics that need each class's weight, or soft target."""
     _, count, _, _, block, state, labels = tile
     zero, width = storage.real(0), call.tile_width
     spare = local_array(float64, SPARE)
     for i in range(count):
-        state[OTHER_WEIGHT + i] = state[WEIGHTED_GAPS + i] = state[LOWEST_WEIGHT + i] = zero
+        state[OTHER_WEIGHT + i] = state[BELOW_MAX_SUM + i] = state[LOWEST_WEIGHT + i] = zero
     for first in range(0, call.classes, CLASSES_PER_SUM):
         for i in range(count):
             state[SUMS + i] = state[MORE_SUMS + i] = zero
@@ -128,35 +130,35 @@ def _weigh_classes(call: Record, tile: Tile, formula: Any, storage: Any) -> None
             weights = _weights(call, j, tile, spare, formula, storage)
             for i in range(count):
                 weight, is_label = weights[i], labels[i] == int32(j)
-                gap = state[MAXIMUM + i] - block[j * width + i]
-                state[MORE_SUMS + i] += weighted_gap(weight, gap, formula)
+                below_max = state[MAXIMUM + i] - block[j * width + i]
+                state[MORE_SUMS + i] += weighted_below_max(weight, below_max, formula)
                 state[SUMS + i] += zero if is_label else weight
                 state[LABEL_WEIGHT + i] = weight if is_label else state[LABEL_WEIGHT + i]
                 state[LOWEST_WEIGHT + i] = weight if weight < zero else state[LOWEST_WEIGHT + i]
         for i in range(count):
             state[OTHER_WEIGHT + i] += state[SUMS + i]
-            state[WEIGHTED_GAPS + i] += state[MORE_SUMS + i]
+            state[BELOW_MAX_SUM + i] += state[MORE_SUMS + i]
 
 
 @inline
-def _share(operand: Record, j: int, start: int, count: int) -> int:
+def _share(operand: Operand, j: int, start: int, count: int) -> int:
     """Class j's share of a tile's memory: its run in an image, or a slice where rows are packed."""
     is_packed = operand.step == operand.itemsize
     return locate(operand, start) + j * (count * operand.itemsize if is_packed else operand.step)
 
 
 @interleaved
-def _exponentiate(logits: Pointer, maxima: Pointer, sums: Pointer, formula: Any) -> None:
+def _exponentiate(logits: Pointer, maxima: Pointer, sums: Pointer, formula: Traits) -> None:
     for i in range(STRIP):
         exponent = logits[i] - maxima[i]
-        logits[i] = term = exp(exponent)
+        logits[i] = term = exp_nonpositive(exponent)
         sums[i] += term
         if formula.has_entropy:
             logits[MOMENTS + i] = times(term, -exponent)
 
 
 @inline
-def _add_moments(call: Record, tile: Tile, storage: Any) -> None:
+def _add_moments(call: CallRecord, tile: Tile, storage: Storage) -> None:
     """Without the label's, which only the gradient needs."""
     _, count, _, _, block, state, labels = tile
     width, sums = call.tile_width, local_array(float64, TILE)
@@ -165,12 +167,14 @@ def _add_moments(call: Record, tile: Tile, storage: Any) -> None:
         for i in range(count):
             sums[i] += block[MOMENTS + j * width + i]
     for i in range(count):
-        state[WEIGHTED_GAPS + i], gap = sums[i], state[MAXIMUM + i] - state[LABEL_LOGIT + i]
-        block[MOMENTS + max(labels[i], 0) * width + i] = times(exp(-gap), gap)
+        state[BELOW_MAX_SUM + i], below_max = sums[i], state[MAXIMUM + i] - state[LABEL_LOGIT + i]
+        block[MOMENTS + max(labels[i], 0) * width + i] = times(
+            exp_nonpositive(-below_max), below_max
+        )
 
 
 @inline
-def _scan(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
+def _scan(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
     """Replace each logit by `exp(logit - maximum)`, and sum those. The label's is set aside."""
     start, count, _, _, block, state, labels = tile
     width, sums = call.tile_width, advanced(state, SUMS)
@@ -197,7 +201,7 @@ def _scan(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
 
 
 @inline
-def find_terms(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
+def find_terms(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
     """Fill the block with terms, and the state with each slot's statistics."""
     if formula.is_large_image:
         if scan_directly(call, tile, formula, storage):
@@ -211,26 +215,26 @@ def find_terms(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
 
 @inline
 def _gradient_at(
-    tile: Tile, terms: Pointer, weights: Pointer, j: int, i: int, formula: Any
+    tile: Tile, terms: Pointer, weights: Pointer, j: int, i: int, formula: Traits
 ) -> Real:
-    """For Dice, `weights` has an entry for each class; otherwise, for each slot."""
+    """With `scales_by_class`, `weights` has an entry for each class; otherwise, for each slot."""
     state, label = tile.state, tile.labels[i]
-    slope, label_slope = state[A + i] * term_at(terms, state, i, formula), state[LABEL_SLOPE + i]
-    if formula.has_overlaps:
-        slope *= weights[j] + state[B + i]
+    grad, at_label = state[PER_TERM + i] * term_at(terms, state, i, formula), state[AT_LABEL + i]
+    if formula.scales_by_class:
+        grad *= weights[j] + state[OFFSET + i]
     if formula.weighs_classes:
-        slope = multiply_add(state[B + i], weights[i], slope)
-    slope = choose(label == int32(j), label_slope, slope)
+        grad = multiply_add(state[PER_WEIGHT + i], weights[i], grad)
+    grad = choose(label == int32(j), at_label, grad)
     if formula.has_entropy:
-        slope = multiply_add(state[B + i], terms[MOMENTS + i], slope)
+        grad = multiply_add(state[PER_MOMENT + i], terms[MOMENTS + i], grad)
     if formula.transforms:
-        slope *= terms[SLOPES + i]
-    return choose(label >= 0, slope, 0)
+        grad *= terms[DERIVATIVES + i]
+    return choose(label >= 0, grad, 0)
 
 
 @inline
 def _stream_gradient(
-    call: Record, tile: Tile, weights: Pointer, formula: Any, storage: Any
+    call: CallRecord, tile: Tile, weights: Pointer, formula: Traits, storage: Storage
 ) -> bool:
     """Write past the caches, if the gradient's layout allows it."""
     out, step = contiguous_run(call.gradient, 0, tile.start, tile.length), call.gradient.step
@@ -248,8 +252,10 @@ def _stream_gradient(
 
 
 @inline
-def write_gradient(call: Record, tile: Tile, weights: Pointer, formula: Any, storage: Any) -> None:
-    """Only Dice gives `weights`."""
+def write_gradient(
+    call: CallRecord, tile: Tile, weights: Pointer, formula: Traits, storage: Storage
+) -> None:
+    """`weights` is only read with `scales_by_class`."""
     if formula.is_large_image and _stream_gradient(call, tile, weights, formula, storage):
         return
     start, count, is_compact, places, block, _, _ = tile

@@ -1,16 +1,18 @@
 """A tile of the columns loop: a (classes, positions) block, and some reals for each position."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rawmask._backends.cpu.intrinsics import fill
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.cpu.transposition import PITCH
-from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import advanced
+from rawmask._backends.jit.kinds import Pointer, Real, Traits
+from rawmask._problem.record import CallRecord
 
 BLOCK = 2**16  # reals
-# From a class's line in the block to its transform's slopes, and to its terms times their gaps.
-SLOPES, MOMENTS = BLOCK + 48, 2 * (BLOCK + 48)
+# From a class's line in the block to its transform's derivatives, and to `term * below_max`.
+DERIVATIVES, MOMENTS = BLOCK + 48, 2 * (BLOCK + 48)
 STRIP = 64  # slots between requests for memory
 MAX_CLASSES = BLOCK // STRIP
 # Sums are taken in two levels, so that no chain of additions is long enough to drift.
@@ -19,8 +21,12 @@ CLASSES_PER_SUM = 64
 # The per-slot arrays of a tile lie in one buffer. Knowing how far apart, LLVM needs no run-time
 # checks for aliasing between them.
 _FIELDS = range(0, 16 * PITCH, PITCH)
-MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOWEST_WEIGHT = _FIELDS[:7]
-LOSS, A, B, LABEL_SLOPE, RESCALE, SUMS, MORE_SUMS, FIRST_MAXIMUM, STATE_SIZE = _FIELDS[7:]
+MAXIMUM, LABEL_LOGIT, OTHERS, LABEL_WEIGHT, OTHER_WEIGHT, BELOW_MAX_SUM, LOWEST_WEIGHT = _FIELDS[:7]
+LOSS, PER_TERM, PER_WEIGHT, AT_LABEL, RESCALE, SUMS, MORE_SUMS, FIRST_MAXIMUM, STATE_SIZE = _FIELDS[
+    7:
+]
+# No loss has two of these coefficients, so they share a field.
+PER_MOMENT = OFFSET = PER_WEIGHT
 
 
 class Tile(NamedTuple):
@@ -40,13 +46,13 @@ def tile_width(classes: int) -> int:
 
 
 @inline
-def clear_state(call: Record, state: Pointer) -> None:
+def clear_state(call: CallRecord, state: Pointer) -> None:
     length = min(call.tile_width, call.positions + STRIP)
     for field in range(0, STATE_SIZE, PITCH):
         fill(advanced(state, field), length, field == LABEL_WEIGHT)
 
 
 @inline
-def term_at(terms: Pointer, state: Pointer, i: int, formula: Any) -> Real:
+def term_at(terms: Pointer, state: Pointer, i: int, formula: Traits) -> Real:
     """`exp(logit - maximum)`, from a class's line."""
     return terms[i] * state[RESCALE + i] if formula.is_large_image else terms[i]

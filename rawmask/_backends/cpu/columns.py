@@ -5,26 +5,25 @@ is read once whatever the layout. Recomputing from that block is cheaper than sa
 so the backward pass is this same loop.
 """
 
-from typing import Any
-
 from numba import float64, int32
 
 from rawmask._backends.cpu.by_index import add_tile, totals_of
 from rawmask._backends.cpu.column_passes import find_terms, write_gradient
 from rawmask._backends.cpu.column_tiles import (
+    AT_LABEL,
+    BELOW_MAX_SUM,
     FIRST_MAXIMUM,
     LABEL_LOGIT,
-    LABEL_SLOPE,
     LABEL_WEIGHT,
     LOSS,
     LOWEST_WEIGHT,
     MAXIMUM,
     OTHER_WEIGHT,
     OTHERS,
+    PER_MOMENT,
+    PER_TERM,
+    PER_WEIGHT,
     STATE_SIZE,
-    WEIGHTED_GAPS,
-    A,
-    B,
     Tile,
     clear_state,
 )
@@ -33,32 +32,34 @@ from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.selection import is_weighted, weigh
 from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.cpu.transposition import GROUP
-from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.jit import inline, interleaved
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, RealType, Storage, Traits
 from rawmask._backends.jit.operands import class_weight_of, locate, real_or
 from rawmask._backends.jit.softmax import (
-    Slope,
+    Saved,
     Statistics,
     evaluate_row,
     fill_stats,
-    no_slope,
-    save_slope,
-    with_gain,
+    nothing_saved,
+    row_gradient,
+    save_row,
     write_stats,
 )
 from rawmask._backends.jit.summary import gradient_scale, partial_at
+from rawmask._problem.record import CallRecord, Operand
 
 
 @inline
-def _is_packed(operand: Record, classes: int) -> bool:
+def _is_packed(operand: Operand, classes: int) -> bool:
     """Are its rows contiguous, and side by side?"""
     size = operand.itemsize
     return operand.axes == 1 and operand.step == size and operand.strides[0] == classes * size
 
 
 @inline
-def _compact(call: Record, tile: Tile, weights: Pointer, gains: Pointer) -> Tile:
-    """Close the gaps that masked rows leave, so that they are neither read nor computed."""
+def _compact(call: CallRecord, tile: Tile, weights: Pointer, grad_factors: Pointer) -> Tile:
+    """Move the kept rows together, so that the masked ones are neither read nor computed."""
     start, count, _, places, block, state, labels = tile
     kept = 0
     for i in range(count):  # without a branch, which a random mask would mispredict
@@ -67,7 +68,7 @@ def _compact(call: Record, tile: Tile, weights: Pointer, gains: Pointer) -> Tile
         kept += label >= 0
     if is_weighted(call):
         for i in range(kept):
-            weights[i], gains[i] = weights[places[i]], gains[places[i]]
+            weights[i], grad_factors[i] = weights[places[i]], grad_factors[places[i]]
     return Tile(start, kept, True, places, block, state, labels)
 
 
@@ -79,20 +80,25 @@ def _statistics(state: Pointer, i: int) -> Statistics:
         state[OTHERS + i],
         state[LABEL_WEIGHT + i],
         state[OTHER_WEIGHT + i],
-        state[WEIGHTED_GAPS + i],
+        state[BELOW_MAX_SUM + i],
     )
 
 
 @interleaved
-def _evaluate(call: Record, count: int, state: Pointer, formula: Any) -> None:
+def _evaluate(call: CallRecord, count: int, state: Pointer, formula: Traits) -> None:
     for i in range(min(count, TILE)):  # which tells LLVM that the fields never overlap
-        state[LOSS + i], slope = evaluate_row(call, formula, _statistics(state, i), call.classes)
-        state[A + i], state[B + i], state[LABEL_SLOPE + i] = slope.a, slope.b, slope.label
+        state[LOSS + i], saved = evaluate_row(call, formula, _statistics(state, i), call.classes)
+        _, state[PER_TERM + i], state[PER_WEIGHT + i], state[AT_LABEL + i] = saved
 
 
 @inline
-def _compute(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
-    """Each slot's loss and slope, before any weight."""
+def _saved(state: Pointer, i: int) -> Saved:
+    return state[MAXIMUM + i], state[PER_TERM + i], state[PER_WEIGHT + i], state[AT_LABEL + i]
+
+
+@inline
+def _compute(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
+    """Each slot's loss and what is saved of it, before any weight."""
     if call.class_weight.address:
         for i in range(tile.length):
             label = max(tile.labels[i], 0)
@@ -102,30 +108,36 @@ def _compute(call: Record, tile: Tile, formula: Any, storage: Any) -> None:
 
 
 @inline
-def _save_slopes(call: Record, tile: Tile) -> None:
+def _save_rows(call: CallRecord, tile: Tile) -> None:
     """This loop does not need them, but a backward pass on another layout would."""
-    state = tile.state
     for i in range(tile.length):
-        slope = Slope(state[MAXIMUM + i], state[A + i], state[B + i], state[LABEL_SLOPE + i])
-        save_slope(call, tile.start + i, slope if tile.labels[i] >= 0 else no_slope(type(slope.a)))
+        saved = _saved(tile.state, i)
+        save_row(
+            call, tile.start + i, saved if tile.labels[i] >= 0 else nothing_saved(type(saved[0]))
+        )
 
 
 @inline
-def _weigh_results(tile: Tile, weights: Pointer, gains: Pointer, scale: float) -> float:
-    """Apply the weights to the losses and the slopes. Returns the losses' sum."""
+def _weigh_results(tile: Tile, weights: Pointer, grad_factors: Pointer, scale: float) -> float:
+    """Apply the weights to the losses and their gradients. Returns the losses' sum."""
     state, total = tile.state, 0.0
     for i in range(tile.length):
-        term, gain = weights[i] * state[LOSS + i], type(state[A])(gains[i] * scale)
+        term, grad_factor = (
+            weights[i] * state[LOSS + i],
+            type(state[PER_TERM])(grad_factors[i] * scale),
+        )
         state[LOSS + i] = term = term if tile.labels[i] >= 0 else 0.0
         total = add_in_any_order(total, term)
-        state[A + i] *= gain
-        state[B + i] *= gain
-        state[LABEL_SLOPE + i] *= gain
+        state[PER_TERM + i] *= grad_factor
+        state[PER_WEIGHT + i] *= grad_factor
+        state[AT_LABEL + i] *= grad_factor
     return total
 
 
 @inline
-def _finish_stats(call: Record, tile: Tile, gains: Pointer, formula: Any, real: Any) -> None:
+def _finish_stats(
+    call: CallRecord, tile: Tile, grad_factors: Pointer, formula: Traits, real: RealType
+) -> None:
     """What `_weigh_results` does for a loss, with the further values and upstreams of STATS."""
     state = tile.state
     for i in range(tile.length):
@@ -133,19 +145,13 @@ def _finish_stats(call: Record, tile: Tile, gains: Pointer, formula: Any, real: 
         if not is_kept:
             state[LOSS + i] = 0
         if call.values and is_kept:
-            write_stats(
-                call,
-                row,
-                _statistics(state, i),
-                state[FIRST_MAXIMUM + i] == tile.labels[i],
-                formula,
-            )
+            is_first = state[FIRST_MAXIMUM + i] == tile.labels[i]
+            write_stats(call, row, _statistics(state, i), is_first, formula)
         elif call.values:
             fill_stats(call, row, real(0))
         if call.gradient.address:
-            slope = Slope(state[MAXIMUM + i], state[A + i], state[B + i], state[LABEL_SLOPE + i])
-            slope = with_gain(call, row, slope, real(gains[i]), formula)
-            state[A + i], state[B + i], state[LABEL_SLOPE + i] = slope.a, slope.b, slope.label
+            grad = row_gradient(call, row, _saved(state, i), real(grad_factors[i]), formula)
+            _, state[PER_TERM + i], _, state[AT_LABEL + i], state[PER_MOMENT + i] = grad
 
 
 @inline
@@ -165,15 +171,15 @@ def _first_negative_target(tile: Tile) -> int:
 
 
 @inline
-def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+def columns(call: CallRecord, first: int, last: int, formula: Traits, storage: Storage) -> None:
     real, classes, scale = storage.real, call.classes, gradient_scale(call)
     block, state = scratch(call, real, STATE_SIZE), scratch(call, real, 0)
     labels, places = local_array(int32, TILE), local_array(int32, TILE)
-    weights, gains = local_array(float64, TILE), local_array(float64, TILE)
+    weights, grad_factors = local_array(float64, TILE), local_array(float64, TILE)
     # What is the same for all positions is written once.
     clear_state(call, state)
     fill(weights, call.tile_width, 1.0)
-    fill(gains, call.tile_width, real_or(call.upstream, 0, 1.0))
+    fill(grad_factors, call.tile_width, real_or(call.upstream, 0, 1.0))
     is_packed = _is_packed(call.input, classes) and _is_packed(call.gradient, classes)
 
     for chunk in range(first, last):
@@ -188,20 +194,20 @@ def columns(call: Record, first: int, last: int, formula: Any, storage: Any) -> 
             if call.sample_weight.address:
                 read_float64(call.sample_weight, start, count, weights)
             if is_weighted(call):
-                weigh(call, start, count, weights, gains)
+                weigh(call, start, count, weights, grad_factors)
             tile = Tile(start, count, False, places, block, state, labels)
             if formula.compacts and is_packed and min(kept, classes) >= GROUP:
-                tile = _compact(call, tile, weights, gains)
+                tile = _compact(call, tile, weights, grad_factors)
 
             if kept:
                 _compute(call, tile, formula, storage)
-            if call.slopes and not call.is_backward:
-                _save_slopes(call, tile)
+            if call.saved_rows and not call.is_backward:
+                _save_rows(call, tile)
             total = 0.0
             if formula.has_entropy:
-                _finish_stats(call, tile, gains, formula, real)
+                _finish_stats(call, tile, grad_factors, formula, real)
             else:
-                total = _weigh_results(tile, weights, gains, scale)
+                total = _weigh_results(tile, weights, grad_factors, scale)
             partial.total += total
             if formula.by_index:
                 add_tile(call, totals_of(call, chunk), start, count, advanced(state, LOSS), total)

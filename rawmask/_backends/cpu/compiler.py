@@ -10,25 +10,25 @@ from typing import Any
 from numba import types
 
 from rawmask._backends.cpu import vector_math  # noqa: F401 (gives `exp` and `log` their bodies)
-from rawmask._backends.jit import Static, cpu_internals, source_digest
+from rawmask._backends.jit import Function, Static, cpu_internals, source_digest
 from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL, record_at
-from rawmask._problem.catalogue import Formula
+from rawmask._problem.catalogue import Variant
 
 # Takes the address of a CALL record, and a range of chunks. It releases the GIL.
-Compiled = Callable[[int, int, int], Any]
+Compiled = Callable[[int, int, int], int]
 
 _NOTHING = Static("any")
-_unlinked: dict[str, tuple[Callable[..., Any], Any]] = {}
+_unlinked: dict[str, tuple[Callable[..., object], object]] = {}
 
 
-def shared(signature: Any) -> Callable[[Callable[..., Any]], Any]:
+def shared(signature: object) -> Callable[[Function], Function]:
     """Compile a helper once, and let the loops call it by symbol.
 
     Numba would otherwise compile it again into each loop, which takes seconds every time.
     """
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Function) -> Function:
         symbol = f"rawmask_{function.__name__}"
         function.__qualname__ = f"{symbol}_{source_digest()}"  # names its cache file
         _unlinked[symbol] = function, signature
@@ -39,7 +39,10 @@ def shared(signature: Any) -> Callable[[Callable[..., Any]], Any]:
 
 @functools.cache
 def compiled(
-    loop: Callable[..., Any], formula: Formula | None = None, storage: Any = _NOTHING, **flags: bool
+    loop: Callable[..., Any],
+    formula: Variant | None = None,
+    storage: Static = _NOTHING,
+    **flags: bool,
 ) -> Compiled:
     """`loop(call, first, last, formula, storage)` as a function that Python can call.
 
@@ -50,7 +53,7 @@ def compiled(
         name = "_".join([bound.__name__, *(flag for flag, is_set in flags.items() if is_set)])
         bound = Static(name, **vars(bound) | flags | {"__name__": name})
 
-    def entry(call: int, first: int, last: int) -> Any:
+    def entry(call: int, first: int, last: int) -> int:
         return loop(record_at(call, CALL), first, last, bound, storage)
 
     # Numba names cache files and symbols after this, so it must differ between kernels.
@@ -62,8 +65,8 @@ def compiled(
         try:
             return cpu_internals.build(entry, (types.int64,) * 3, not is_users, _announce)
         except Exception as error:  # Numba's errors have no common base
-            if is_users:
-                raise uncompilable(formula, error) from None
+            if formula and is_users:
+                raise uncompilable(formula.loss, error) from None
             raise
 
 

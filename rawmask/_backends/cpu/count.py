@@ -1,15 +1,14 @@
 """The counting pass, and the short sum over the chunks that follows each pass."""
 
-from typing import Any
-
 from numba import float64, int32, uint8
 
 from rawmask._backends.cpu.by_index import add_tile, field_of, has_one_index
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import select
 from rawmask._backends.cpu.tiles import TILE, read_float64
-from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import SUMMARY, local_array, pointer, record_at
+from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.jit.operands import allows, class_weight_of, locate, quotient
 from rawmask._backends.jit.summary import close_sequence, partial_at, write_summary
 from rawmask._problem.record import (
@@ -21,12 +20,14 @@ from rawmask._problem.record import (
     KEPT,
     MASKED,
     WEIGHT,
+    CallRecord,
+    Partial,
 )
 
 
 @inline
 def _resolve_rows(
-    call: Record, start: int, count: int, states: Pointer, weights: Pointer, formula: Any
+    call: CallRecord, start: int, count: int, states: Pointer, weights: Pointer, formula: Traits
 ) -> None:
     """Leave one int32 for each row, so that the softmax loops need not know about masks."""
     labels, numbers = pointer(call.labels + 4 * start, int32), local_array(float64, TILE)
@@ -52,7 +53,7 @@ def _resolve_rows(
 
 
 @inline
-def _note_first_bad(partial: Record, start: int, count: int, states: Pointer) -> None:
+def _note_first_bad(partial: Partial, start: int, count: int, states: Pointer) -> None:
     seen = uint8(0)
     for i in range(count):
         seen = uint8(seen | states[i])
@@ -72,7 +73,9 @@ def _kept_weight(states: Pointer, weights: Pointer, begin: int, end: int) -> flo
 
 
 @inline
-def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+def count_chunks(
+    call: CallRecord, first: int, last: int, formula: Traits, storage: Storage
+) -> None:
     """With `sequence_mean`, a chunk holds whole sequences."""
     states, weights = local_array(uint8, TILE), local_array(float64, TILE)
     is_weighted = call.sample_weight.address or call.class_weight.address or call.sequence_scales
@@ -121,7 +124,9 @@ def count_chunks(call: Record, first: int, last: int, formula: Any, storage: Any
 
 
 @inline
-def add_chunks(call: Record, has_losses: int, chunks: int, formula: Any, storage: Any) -> int:
+def add_chunks(
+    call: CallRecord, has_losses: int, chunks: int, formula: Traits, storage: Storage
+) -> int:
     """Write the summary, after the counting pass or after the loop. Returns its `invalid`."""
     summary = record_at(call.summary, SUMMARY)
     total, weight, count, invalid = 0.0, 0.0, 0, 0

@@ -1,28 +1,26 @@
 """Dice with a softmax, on the tiles of the columns loop.
 
-The forward pass adds up each class's overlaps. The backward pass gets the gradients of those sums
-in the table, and computes the probabilities again.
+The forward pass adds up each class's TP, FP and FN. The backward pass gets the gradients of
+those sums, and computes the probabilities again.
 """
-
-from typing import Any
 
 from numba import float64, int32
 
 from rawmask._backends.cpu.by_index import field_of
 from rawmask._backends.cpu.column_passes import find_terms, write_gradient
 from rawmask._backends.cpu.column_tiles import (
+    AT_LABEL,
+    BELOW_MAX_SUM,
     LABEL_LOGIT,
-    LABEL_SLOPE,
     LABEL_WEIGHT,
     LOSS,
     MAXIMUM,
+    OFFSET,
     OTHER_WEIGHT,
     OTHERS,
+    PER_TERM,
     STATE_SIZE,
     STRIP,
-    WEIGHTED_GAPS,
-    A,
-    B,
     Tile,
     clear_state,
     term_at,
@@ -36,22 +34,23 @@ from rawmask._backends.cpu.intrinsics import (
 )
 from rawmask._backends.cpu.scratch import REALS, scratch
 from rawmask._backends.cpu.tiles import TILE, read_float64
-from rawmask._backends.jit import Pointer, Record, inline, interleaved
-from rawmask._backends.jit.elementary import ONE, exp, log1p
+from rawmask._backends.jit import inline, interleaved
+from rawmask._backends.jit.dice import softmax_gradient
+from rawmask._backends.jit.elementary import ONE, exp_nonpositive, log1p
 from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer, quotient
-from rawmask._backends.jit.overlaps import softmax_gradient
+from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.jit.summary import partial_at
-from rawmask._problem.record import CROSS_ENTROPY, FN, FP, KEPT_WEIGHT, OVERLAPS, TP
-from rawmask._problem.shapes import MAX_DICE_CLASSES
+from rawmask._problem.record import CROSS_ENTROPY, DICE_FIELDS, FN, FP, KEPT_WEIGHT, TP, CallRecord
+from rawmask._problem.tables import MAX_DICE_CLASSES
 
 assert STATE_SIZE + STRIP * MAX_DICE_CLASSES <= REALS  # the largest block of any loop
 # In fields that Dice has no other use for: the label's probability, the others', the sum of all
 # terms less 1, and -log p.
-P, Q, EXCESS, SURPRISE = LABEL_WEIGHT, OTHER_WEIGHT, WEIGHTED_GAPS, LOSS
+P, Q, EXCESS, NLL = LABEL_WEIGHT, OTHER_WEIGHT, BELOW_MAX_SUM, LOSS
 
 
 @inline
-def chunk_range(call: Record, chunk: int) -> tuple[int, int, int]:
+def chunk_range(call: CallRecord, chunk: int) -> tuple[int, int, int]:
     """Its sample, and its positions, which are all of that sample."""
     sample, length = quotient(chunk, call.pieces), call.sequence_length
     begin = sample * length + (chunk - sample * call.pieces) * call.chunk
@@ -61,17 +60,20 @@ def chunk_range(call: Record, chunk: int) -> tuple[int, int, int]:
 @interleaved
 def _normalise(count: int, state: Pointer) -> None:
     for i in range(min(count, TILE)):
-        own, others = exp(state[LABEL_LOGIT + i] - state[MAXIMUM + i]), state[OTHERS + i]
-        state[A + i] = reciprocal = ONE / (others + own)
+        own, others = (
+            exp_nonpositive(state[LABEL_LOGIT + i] - state[MAXIMUM + i]),
+            state[OTHERS + i],
+        )
+        state[PER_TERM + i] = reciprocal = ONE / (others + own)
         state[P + i], state[Q + i] = own * reciprocal, others * reciprocal
         state[EXCESS + i] = others + (own - ONE)
 
 
 @interleaved
-def _find_surprises(count: int, state: Pointer) -> None:
+def _find_nlls(count: int, state: Pointer) -> None:
     for i in range(min(count, TILE)):
-        gap = state[MAXIMUM + i] - state[LABEL_LOGIT + i]
-        state[SURPRISE + i] = gap + log1p(state[EXCESS + i])
+        below_max = state[MAXIMUM + i] - state[LABEL_LOGIT + i]
+        state[NLL + i] = below_max + log1p(state[EXCESS + i])
 
 
 @inline
@@ -80,22 +82,27 @@ def _weigh(count: int, state: Pointer, labels: Pointer, weights: Pointer) -> tup
     cost = kept = 0.0
     for i in range(min(count, TILE)):
         weight, is_kept = weights[i], labels[i] >= 0
-        cost = add_in_any_order(cost, choose(is_kept, weight * state[SURPRISE + i], 0))
+        cost = add_in_any_order(cost, choose(is_kept, weight * state[NLL + i], 0))
         kept = add_in_any_order(kept, choose(is_kept, weight, 0))
-        narrow = type(state[A])(weight)
-        state[A + i] *= narrow
+        narrow = type(state[PER_TERM])(weight)
+        state[PER_TERM + i] *= narrow
         state[P + i] *= narrow
         state[Q + i] *= narrow
     return cost, kept
 
 
 @inline
-def _add_overlaps(
-    call: Record, table: Pointer, tile: Tile, weights: Pointer, formula: Any, storage: Any
+def _add_sums(
+    call: CallRecord,
+    table: Pointer,
+    tile: Tile,
+    weights: Pointer,
+    formula: Traits,
+    storage: Storage,
 ) -> None:
     """Comparing every label with every class vectorises, where indexing by the label would not."""
     _, count, _, _, block, state, labels = tile
-    _find_surprises(count, state)
+    _find_nlls(count, state)
     n, (cost, kept) = call.classes, _weigh(count, state, labels, weights)
     table[CROSS_ENTROPY * n] += cost  # only their sums over the classes matter
     table[KEPT_WEIGHT * n] += kept
@@ -103,7 +110,7 @@ def _add_overlaps(
         tp = fp = fn = storage.real(0)
         terms = advanced(block, j * call.tile_width)
         for i in range(count):
-            share = state[A + i] * term_at(terms, state, i, formula)
+            share = state[PER_TERM + i] * term_at(terms, state, i, formula)
             tp = add_in_any_order(tp, choose(labels[i] == int32(j), state[P + i], 0))
             fp = add_in_any_order(fp, choose(labels[i] >= 0, share, 0))
             fn = add_in_any_order(fn, choose(labels[i] == int32(j), state[Q + i], 0))
@@ -114,7 +121,7 @@ def _add_overlaps(
 
 @inline
 def _write_gradient(
-    call: Record, of: Pointer, tile: Tile, weights: Pointer, formula: Any, storage: Any
+    call: CallRecord, of: Pointer, tile: Tile, weights: Pointer, formula: Traits, storage: Storage
 ) -> None:
     _, count, _, _, block, state, labels = tile
     n, of_cost = call.classes, of[CROSS_ENTROPY * call.classes]
@@ -130,16 +137,16 @@ def _write_gradient(
                 rests[i] = multiply_add(of_fp, term_at(terms, here, i, formula), rests[i])
                 of_ps[i] = choose(labels[part + i] == int32(j), of_p, of_ps[i])
         for i in range(STRIP):
-            rest, weight = rests[i] * here[A + i], storage.real(weights[part + i])
-            here[B + i], at_label = softmax_gradient(
+            rest, weight = rests[i] * here[PER_TERM + i], storage.real(weights[part + i])
+            here[OFFSET + i], at_label = softmax_gradient(
                 here[P + i], here[Q + i], rest, of_ps[i], of_cost
             )
-            here[A + i], here[LABEL_SLOPE + i] = here[A + i] * weight, at_label * weight
+            here[PER_TERM + i], here[AT_LABEL + i] = here[PER_TERM + i] * weight, at_label * weight
     write_gradient(call, tile, advanced(of, FP * n), formula, storage)
 
 
 @inline
-def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+def dice(call: CallRecord, first: int, last: int, formula: Traits, storage: Storage) -> None:
     block, state = scratch(call, storage.real, STATE_SIZE), scratch(call, storage.real, 0)
     labels, weights = local_array(int32, TILE), local_array(float64, TILE)
     clear_state(call, state)
@@ -156,9 +163,11 @@ def dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> Non
             find_terms(call, tile, formula, storage)
             _normalise(count, state)
             if call.is_backward:
-                of = advanced(pointer(call.table, storage.real), sample * OVERLAPS * call.classes)
+                of = advanced(
+                    pointer(call.table_gradient, storage.real), sample * DICE_FIELDS * call.classes
+                )
                 _write_gradient(call, of, tile, weights, formula, storage)
             else:
-                _add_overlaps(
-                    call, field_of(call, chunk, OVERLAPS, 0), tile, weights, formula, storage
+                _add_sums(
+                    call, field_of(call, chunk, DICE_FIELDS, 0), tile, weights, formula, storage
                 )

@@ -4,49 +4,53 @@ A softmax subtracts the maximum only to keep `exp` in range, and real logits are
 range as they are. So each is exponentiated as it arrives, and the tile is checked afterwards.
 """
 
-from typing import Any
-
-import numpy as np
 from numba import int32
 
 from rawmask._backends.cpu.column_tiles import (
+    DERIVATIVES,
     LABEL_LOGIT,
     MAXIMUM,
     OTHERS,
     RESCALE,
-    SLOPES,
     STRIP,
     Tile,
 )
 from rawmask._backends.cpu.intrinsics import choose
 from rawmask._backends.cpu.tiles import TILE, contiguous_run, fetch_ahead
 from rawmask._backends.cpu.vector_math import RAISED_BY, raised_exp, rough_log
-from rawmask._backends.jit import Pointer, Record, inline, interleaved
-from rawmask._backends.jit.elementary import ONE, ZERO
+from rawmask._backends.jit import inline, interleaved
+from rawmask._backends.jit.elementary import ONE, ZERO, constant
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.jit.logits import Transform, logit_of, transform_of
+from rawmask._problem.record import CallRecord
 
 # With a position's largest logit between these, no sum overflows, and no term underflows that
 # would not with the maximum subtracted.
-LOWEST, HIGHEST = np.float32(-12), np.float32(60)
+LOWEST, HIGHEST = constant(-12), constant(60)
 AHEAD = 4 * STRIP  # positions between a request for memory and its use
 MAX_IMAGE_CLASSES = 256  # a longer chain of additions could drift
 
 
 @interleaved
 def _exponentiate(
-    x: Pointer, j: int, strip: tuple[Pointer, ...], transform: Transform, formula: Any, storage: Any
+    x: Pointer,
+    j: int,
+    strip: tuple[Pointer, ...],
+    transform: Transform,
+    formula: Traits,
+    storage: Storage,
 ) -> None:
     terms, labels, label_logits, sums = strip
     for i in range(STRIP):
-        logit, slope = logit_of(storage.widen(x[i]), transform, formula)
+        logit, derivative = logit_of(storage.widen(x[i]), transform, formula)
         term = raised_exp(HIGHEST + ONE if logit > HIGHEST + ONE else logit)
         is_label = labels[i] == int32(j)
         label_logits[i] = choose(is_label, logit, label_logits[i])
         terms[i] = term = choose(is_label, ZERO, term)
         sums[i] += term
         if formula.transforms:
-            terms[SLOPES + i] = slope
+            terms[DERIVATIVES + i] = derivative
 
 
 @interleaved
@@ -64,7 +68,7 @@ def _rescale(count: int, state: Pointer, labels: Pointer) -> bool:
 
 
 @inline
-def scan_directly(call: Record, tile: Tile, formula: Any, storage: Any) -> bool:
+def scan_directly(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> bool:
     """What `_load` and `_scan` do together. If it returns False, they must."""
     start, count, _, _, block, state, labels = tile
     source, step = contiguous_run(call.input, 0, start, count), call.input.step

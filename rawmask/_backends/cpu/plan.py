@@ -10,14 +10,15 @@ from rawmask._backends.cpu.images import MAX_IMAGE_CLASSES
 from rawmask._backends.cpu.storage import STORAGES
 from rawmask._backends.cpu.tiles import TILE
 from rawmask._backends.rounding import divide_up, round_up
-from rawmask._problem.call import SHORT_ROW, Problem
-from rawmask._problem.record import PARTIAL_WORDS, schedule
+from rawmask._problem.call import Problem
+from rawmask._problem.record import PARTIAL_WORDS, SHORT_ROW, schedule
 
 CHUNK_ELEMENTS = 2**16  # at least this many share a partial sum
 TERMS_PER_ENTRY = 32  # of a chunk's table, which so takes about a byte a position
 MAX_CHUNKS = 2**14
 FRESH_BYTES = 2**25  # glibc takes an allocation of this size from the system, already zeroed
 LARGE_BYTES = 2**24  # an image of this size and its gradient do not stay in the cache
+_OWN_LOOPS = {"dice": dice.dice, "sigmoid_dice": sigmoid_dice.sigmoid_dice}
 
 
 class Chunks(NamedTuple):
@@ -39,7 +40,7 @@ def _is_large_image(problem: Problem, size: int) -> bool:
     formula, layout = problem.formula, problem.layouts["input"]
     return (
         formula.has_labels
-        and not (formula.weighs_classes or formula.has_entropy)
+        and not (formula.weighs_classes or formula.planes)
         and problem.real.itemsize == 4
         and problem.classes <= MAX_IMAGE_CLASSES
         and size * problem.classes * problem.dtype.itemsize >= LARGE_BYTES
@@ -53,12 +54,12 @@ class CpuPlan:
         self.problem, formula, classes = problem, problem.formula, problem.classes
         along_classes = all(problem.layouts[x].has_contiguous_rows for x in ("input", "gradient"))
         self.flags: dict[str, bool] = {}
+        own = _OWN_LOOPS.get(formula.kernel or "")
         if not classes:
-            self.loop = sigmoid_dice.sigmoid_dice if formula.has_overlaps else pointwise.pointwise
-            width = TILE
+            self.loop, width = own or pointwise.pointwise, TILE
         elif formula.kind == "pairs":
             self.loop, width = pairs.pairs, 1
-        elif not formula.has_overlaps and (
+        elif not own and (
             formula.masks_classes
             or formula.picks_label
             or classes > (SHORT_ROW if along_classes else MAX_CLASSES)
@@ -66,17 +67,17 @@ class CpuPlan:
             self.loop, width = rows.rows, 1
         else:  # a short row alone does not fill the vectors
             is_large_image = _is_large_image(problem, size)
-            self.loop = dice.dice if formula.has_overlaps else columns.columns
-            width = tile_width(classes)
-            needs_every_slot = formula.by_index or formula.has_entropy or formula.has_overlaps
+            self.loop, width = own or columns.columns, tile_width(classes)
+            needs_every_slot = problem.table or formula.planes
             compacts = formula.has_labels and not (is_large_image or needs_every_slot)
             self.flags = {"is_large_image": is_large_image, "compacts": compacts}
+            self.flags["scales_by_class"] = bool(own)
         sequence = size // sequences if sequences and size else TILE
-        least = TERMS_PER_ENTRY * problem.table[1] if problem.table else 0
+        least = TERMS_PER_ENTRY * problem.table_shape[1] if problem.table else 0
         self.counting = Chunks.of(size, 1, sequence, least)
         self.summing = Chunks.of(size, max(classes, 1), width, least)
         pieces = divide_up(size // max(samples, 1), self.summing.size)
-        if problem.formula.has_overlaps:  # a chunk lies within one sample
+        if formula.table:  # a chunk lies within one sample
             self.summing = self.summing._replace(number=samples * pieces)
         self.partial_words = max(self.counting.number, self.summing.number) * PARTIAL_WORDS
         self.zeros_are_free = size * classes * problem.dtype.itemsize >= FRESH_BYTES

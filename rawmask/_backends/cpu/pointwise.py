@@ -1,7 +1,5 @@
 """The pointwise loop: one formula for each element, a tile at a time."""
 
-from typing import Any
-
 from numba import float64, int32, uint8
 
 from rawmask._backends.cpu.by_index import add_tile, has_one_index, totals_of
@@ -17,43 +15,51 @@ from rawmask._backends.cpu.tiles import (
     read_reals,
     transfer,
 )
-from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.jit import inline, interleaved
 from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.operands import is_outside_domain, parameters_of, real_or
 from rawmask._backends.jit.summary import gradient_scale, partial_at
-from rawmask._problem.record import DROPPED, KEPT
+from rawmask._problem.record import DROPPED, KEPT, CallRecord, Operand
 
 
 @inline
-def _fetch_next(operand: Record, position: int) -> None:
+def _fetch_next(operand: Operand, position: int) -> None:
     if operand.address and operand.axes == 1 and operand.strides[0] == operand.itemsize:
         fetch_ahead(operand.address + position * operand.itemsize, PART * operand.itemsize)
 
 
 @interleaved
 def _apply_formula(
-    formula: Any, storage: Any, begin: int, end: int, tile: tuple[Pointer, ...], parameters: Any
-) -> Any:
+    formula: Traits,
+    storage: Storage,
+    begin: int,
+    end: int,
+    tile: tuple[Pointer, ...],
+    parameters: tuple[Real, ...],
+) -> Real:
     """The hot loop. Masked elements are computed too, then replaced: that way it vectorises."""
     # `firsts` holds the formula's first parameter, which may differ between positions.
-    states, inputs, targets, firsts, gains, losses, gradients, seconds = tile
+    states, inputs, targets, firsts, grad_factors, losses, gradients, seconds = tile
     zero = total = storage.real(0)
     for i in range(begin, end):
-        x, y, first, gain = storage.widen(inputs[i]), targets[i], firsts[i], gains[i]
-        is_kept, loss, slope, second_slope = states[i] == KEPT, zero, zero, zero
+        x, y, first, grad_factor = storage.widen(inputs[i]), targets[i], firsts[i], grad_factors[i]
+        is_kept, loss, grad, second_grad = states[i] == KEPT, zero, zero, zero
         if formula.is_builtin or is_kept:  # a user's function may not survive what is masked
-            loss, slope, second_slope = formula.function(x, y, (first, *parameters[1:]))
+            loss, grad, second_grad = formula.function(x, y, (first, *parameters[1:]))
         if formula.second_gradient:
-            seconds[i] = second_slope * gain if is_kept else zero
+            seconds[i] = second_grad * grad_factor if is_kept else zero
         losses[i] = loss = loss if is_kept else zero
         total = add_in_any_order(total, loss)
-        gradients[i] = storage.narrow(slope * gain if is_kept else zero)
+        gradients[i] = storage.narrow(grad * grad_factor if is_kept else zero)
     return total
 
 
 @inline
-def first_outside_domain(formula: Any, storage: Any, count: int, tile: tuple[Pointer, ...]) -> int:
+def first_outside_domain(
+    formula: Traits, storage: Storage, count: int, tile: tuple[Pointer, ...]
+) -> int:
     """Its index in the tile, or TILE."""
     states, inputs, targets, firsts, first = tile[0], tile[1], tile[2], tile[3], int32(TILE)
     for i in range(count):
@@ -64,7 +70,12 @@ def first_outside_domain(formula: Any, storage: Any, count: int, tile: tuple[Poi
 
 @inline
 def _apply_weight(
-    call: Record, start: int, count: int, states: Pointer, weights: Pointer, gains: Pointer
+    call: CallRecord,
+    start: int,
+    count: int,
+    states: Pointer,
+    weights: Pointer,
+    grad_factors: Pointer,
 ) -> int:
     """PyTorch's `weight`, whose 0 masks a position after it was counted. Gives the first bad."""
     factors, bad = local_array(float64, TILE), int32(TILE)
@@ -72,7 +83,7 @@ def _apply_weight(
     for i in range(count):
         bad = min(bad, int32(i if (states[i] == KEPT) & (not factors[i] >= 0) else TILE))
         states[i] = states[i] if factors[i] else DROPPED
-        weights[i], gains[i] = weights[i] * factors[i], gains[i] * factors[i]
+        weights[i], grad_factors[i] = weights[i] * factors[i], grad_factors[i] * factors[i]
     return bad
 
 
@@ -96,17 +107,17 @@ def _sum(count: int, losses: Pointer) -> float:
 
 
 @inline
-def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+def pointwise(call: CallRecord, first: int, last: int, formula: Traits, storage: Storage) -> None:
     real, element = storage.real, storage.element
     states, weights = local_array(uint8, TILE), local_array(float64, TILE)
-    wide_gains, gains = local_array(float64, TILE), local_array(real, TILE)
+    wide_factors, grad_factors = local_array(float64, TILE), local_array(real, TILE)
     spare_inputs, spare_gradients = local_array(element, TILE), local_array(element, TILE)
     spare_targets, spare_firsts = local_array(float64, SPARE), local_array(float64, SPARE)
     spare_losses = local_array(real, TILE)
 
     # What is the same for all positions is written to its tile once.
     scale = gradient_scale(call)
-    fill(gains, TILE, real(scale * real_or(call.upstream, 0, 1.0)))
+    fill(grad_factors, TILE, real(scale * real_or(call.upstream, 0, 1.0)))
     firsts = pointer(address_of(spare_firsts), real)
     parameters = parameters_of(call, real)
     fill(firsts, TILE, parameters[0])
@@ -118,8 +129,8 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
         for start in range(chunk * call.chunk, end, TILE):
             count = min(TILE, end - start)
             values, gradients = spare_losses, spare_gradients
-            if call.values:
-                values = pointer(call.values + start * storage.real_size, real)
+            if out := call.second_gradient if formula.second_gradient else call.values:
+                values = pointer(out + start * storage.real_size, real)
             losses = spare_losses if formula.second_gradient else values
             if call.gradient.address:
                 gradients = pointer(call.gradient.address + start * storage.size, element)
@@ -132,7 +143,7 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
             if source == 0 or source == address_of(gradients):  # aliasing would stop the vectors
                 source = address_of(spare_inputs)
                 transfer(call.input, 0, start, count, source, False)
-            targets = gains  # any numbers will do for a formula that has no target
+            targets = grad_factors  # any numbers will do for a formula that has no target
             if formula.has_target:
                 targets = read_reals(call.target, 0, start, count, spare_targets, storage)
             if call.parameter.address:
@@ -140,16 +151,16 @@ def pointwise(call: Record, first: int, last: int, formula: Any, storage: Any) -
             is_uneven, bad = formula.has_weight or is_weighted(call), TILE
             if formula.by_index and not (formula.has_weight or call.sample_weight.address):
                 is_uneven = is_uneven and not has_one_index(call, start, count)
-                fill(gains, count, real(scale * real_or(call.upstream, start, 1.0)))
+                fill(grad_factors, count, real(scale * real_or(call.upstream, start, 1.0)))
             if is_uneven:
-                weigh(call, start, count, weights, wide_gains)
+                weigh(call, start, count, weights, wide_factors)
                 if formula.has_weight:
-                    bad = _apply_weight(call, start, count, states, weights, wide_gains)
+                    bad = _apply_weight(call, start, count, states, weights, wide_factors)
                 for i in range(count):
-                    gains[i] = wide_gains[i] * scale
+                    grad_factors[i] = wide_factors[i] * scale
 
             inputs = pointer(source, element)
-            tile = states, inputs, targets, firsts, gains, losses, gradients, values
+            tile = states, inputs, targets, firsts, grad_factors, losses, gradients, values
             total = 0.0
             for part in range(0, count, PART):
                 _fetch_next(call.input, start + TILE + part)

@@ -1,6 +1,6 @@
 """The passes over the classes of one long row: its maximum, its statistics, and its gradient."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import float64, int32
 
@@ -8,22 +8,24 @@ from rawmask._backends.cpu.intrinsics import add_in_any_order, larger, multiply_
 from rawmask._backends.cpu.row_tiles import exclude, logits_at, weights_at
 from rawmask._backends.cpu.tiles import PART, SPARE, TILE, copy_strided, fetch_ahead
 from rawmask._backends.cpu.vector_math import MODERATE, moderate_tanh
-from rawmask._backends.jit import Pointer, Real, Record, inline, interleaved
-from rawmask._backends.jit.elementary import INFINITY, ONE, exp
+from rawmask._backends.jit import inline, interleaved
+from rawmask._backends.jit.elementary import INFINITY, ONE, exp_nonpositive
 from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import address_of, advanced, is_float32, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.logits import (
     Transform,
     logit_of,
     transform_of,
 )
 from rawmask._backends.jit.operands import class_weight_of, locate
-from rawmask._backends.jit.softmax import Slope, Statistics, weighted_gap
+from rawmask._backends.jit.softmax import RowGradient, Statistics, weighted_below_max
 from rawmask._problem.catalogue import CAPPED
+from rawmask._problem.record import CallRecord
 
 KEPT_TERMS = 2**16  # exponentials that are kept for the gradient; later ones are computed again
-SLOPES = KEPT_TERMS + TILE + 48  # from a term to its logit's slope, which a transform has
-MOMENTS = 2 * SLOPES  # from a term to its product with its gap, for an entropy
+DERIVATIVES = KEPT_TERMS + TILE + 48  # from a term to its logit's derivative, which a transform has
+MOMENTS = 2 * DERIVATIVES  # from a term to its product with its below_max, for an entropy
 
 
 class Visit(NamedTuple):
@@ -35,7 +37,7 @@ class Visit(NamedTuple):
 
 
 @inline
-def row_maximum(call: Record, row: int, formula: Any, storage: Any) -> Real:
+def row_maximum(call: CallRecord, row: int, formula: Traits, storage: Storage) -> Real:
     """Of the stored numbers, which every transform keeps in order.
 
     A NaN may go unnoticed here, but not in the sum of the exponentials.
@@ -50,7 +52,7 @@ def row_maximum(call: Record, row: int, formula: Any, storage: Any) -> Real:
 
 
 @inline
-def find_class(call: Record, row: int, value: Real, formula: Any, storage: Any) -> int:
+def find_class(call: CallRecord, row: int, value: Real, formula: Traits, storage: Storage) -> int:
     """The first class whose logit is `value`; for a NaN, any class."""
     spare = local_array(storage.element, TILE)
     for start in range(0, call.classes, TILE):
@@ -69,15 +71,15 @@ def _terms_at(terms: Pointer, start: int) -> Pointer:
 
 
 @inline
-def _slopes_of(terms: Pointer, spare: Pointer, formula: Any) -> Pointer:
-    """Where a term only ever meets its slope, their product is kept. That spares the cache."""
-    return spare if formula.folds_slopes else advanced(terms, SLOPES)
+def _derivatives_of(terms: Pointer, spare: Pointer, formula: Traits) -> Pointer:
+    """Where a term only ever meets its derivative, their product is kept. That spares the cache."""
+    return spare if formula.folds_derivatives else advanced(terms, DERIVATIVES)
 
 
 @inline
-def _fold(terms: Pointer, slopes: Pointer, count: int) -> None:
+def _fold(terms: Pointer, derivatives: Pointer, count: int) -> None:
     for i in range(count):
-        terms[i] *= slopes[i]
+        terms[i] *= derivatives[i]
 
 
 @interleaved
@@ -86,18 +88,18 @@ def _terms(
     count: int,
     maximum: Real,
     out: Pointer,
-    slopes: Pointer,
+    derivatives: Pointer,
     transform: Transform,
-    formula: Any,
-    storage: Any,
+    formula: Traits,
+    storage: Storage,
 ) -> None:
     for i in range(count):
-        logit, slope = logit_of(storage.widen(x[i]), transform, formula)
-        out[i] = term = exp(logit - maximum)
+        logit, derivative = logit_of(storage.widen(x[i]), transform, formula)
+        out[i] = term = exp_nonpositive(logit - maximum)
         if formula.has_entropy:
             out[MOMENTS + i] = times(term, maximum - logit)
         if formula.transforms:
-            slopes[i] = slope
+            derivatives[i] = derivative
 
 
 @interleaved
@@ -106,17 +108,17 @@ def _moderate_terms(
     count: int,
     maximum: Real,
     out: Pointer,
-    slopes: Pointer,
+    derivatives: Pointer,
     transform: Transform,
-    storage: Any,
+    storage: Storage,
 ) -> bool:
     """Most logits lie well within their cap, where tanh takes a third of the work. Did these?"""
     (inner, outer), largest = transform, storage.real(0)
     for i in range(count):
         y = inner * storage.widen(x[i])
         tangent, largest = moderate_tanh(y), larger(largest, y * y)
-        out[i] = exp(multiply_add(outer, tangent, -maximum))
-        slopes[i] = multiply_add(-tangent, tangent, ONE) * (inner * outer)
+        out[i] = exp_nonpositive(multiply_add(outer, tangent, -maximum))
+        derivatives[i] = multiply_add(-tangent, tangent, ONE) * (inner * outer)
     return largest <= MODERATE**2
 
 
@@ -126,11 +128,11 @@ def _exponentials(
     count: int,
     maximum: Real,
     out: Pointer,
-    slopes: Pointer,
+    derivatives: Pointer,
     ahead: int,
     transform: Transform,
-    formula: Any,
-    storage: Any,
+    formula: Traits,
+    storage: Storage,
 ) -> None:
     # The two ways to a tanh may differ in the last bit, which a tiny entropy would show.
     is_moderate = (
@@ -141,16 +143,25 @@ def _exponentials(
         logits, length, terms = advanced(x, part), min(PART, count - part), advanced(out, part)
         if formula.transforms and is_moderate:
             is_moderate = _moderate_terms(
-                logits, length, maximum, terms, advanced(slopes, part), transform, storage
+                logits, length, maximum, terms, advanced(derivatives, part), transform, storage
             )
         if not is_moderate:
             _terms(
-                logits, length, maximum, terms, advanced(slopes, part), transform, formula, storage
+                logits,
+                length,
+                maximum,
+                terms,
+                advanced(derivatives, part),
+                transform,
+                formula,
+                storage,
             )
 
 
 @inline
-def _label_logit(call: Record, visit: Visit, formula: Any, storage: Any) -> tuple[Real, Real]:
+def _label_logit(
+    call: CallRecord, visit: Visit, formula: Traits, storage: Storage
+) -> tuple[Real, Real]:
     address = locate(call.input, visit.row) + visit.label * call.input.step
     stored = storage.widen(pointer(address, storage.element)[0])
     return logit_of(stored, transform_of(call, storage.real), formula)
@@ -158,26 +169,26 @@ def _label_logit(call: Record, visit: Visit, formula: Any, storage: Any) -> tupl
 
 @inline
 def scan(
-    call: Record, visit: Visit, maximum: Real, formula: Any, storage: Any
+    call: CallRecord, visit: Visit, maximum: Real, formula: Traits, storage: Storage
 ) -> tuple[Statistics, bool]:
     """The row's statistics, and whether it has a negative soft target. Fills the terms."""
     row, label, classes, terms, upcoming = visit
     real = storage.real
     transform = transform_of(call, real)
     spare, spare_weights = local_array(storage.element, TILE), local_array(float64, SPARE)
-    zero, others, other_weight, weighted_gaps, is_bad = real(0), 0.0, 0.0, 0.0, False
+    zero, others, other_weight, below_max_sum, is_bad = real(0), 0.0, 0.0, 0.0, False
     label_weight = class_weight_of(call, label, real)
     for start in range(0, 0 if formula.picks_label else call.classes, TILE):
         count, own = min(TILE, call.classes - start), label - start
         x = logits_at(call, row, start, count, spare, formula, storage)
         out = _terms_at(terms, start if call.gradient.address else KEPT_TERMS)
-        slopes = _slopes_of(out, local_array(real, TILE), formula)
+        derivatives = _derivatives_of(out, local_array(real, TILE), formula)
         _exponentials(
             x,
             count,
             maximum,
             out,
-            slopes,
+            derivatives,
             upcoming + start * storage.size,
             transform,
             formula,
@@ -185,22 +196,22 @@ def scan(
         )
         if 0 <= own < count:
             out[own] = zero
-        tile_terms, tile_weight, tile_weighted_gaps = zero, zero, zero
+        tile_terms, tile_weight, tile_below_max = zero, zero, zero
         for i in range(count):
             tile_terms = add_in_any_order(tile_terms, out[i])
             if formula.has_entropy:
                 moment = out[MOMENTS + i]
                 moment = zero if int32(i) == int32(own) else moment
-                tile_weighted_gaps = add_in_any_order(tile_weighted_gaps, moment)
-        if formula.folds_slopes and call.gradient.address:
-            _fold(out, slopes, count)
+                tile_below_max = add_in_any_order(tile_below_max, moment)
+        if formula.folds_derivatives and call.gradient.address:
+            _fold(out, derivatives, count)
         if formula.weighs_classes:
             weights = weights_at(call, row, start, count, classes, spare_weights, formula, storage)
             for i in range(count):
                 weight = weights[i]
-                gap = maximum - logit_of(storage.widen(x[i]), transform, formula)[0]
-                tile_weighted_gaps = add_in_any_order(
-                    tile_weighted_gaps, weighted_gap(weight, gap, formula)
+                below_max = maximum - logit_of(storage.widen(x[i]), transform, formula)[0]
+                tile_below_max = add_in_any_order(
+                    tile_below_max, weighted_below_max(weight, below_max, formula)
                 )
                 tile_weight = add_in_any_order(tile_weight, zero if i == own else weight)
                 is_bad |= formula.is_soft & (weight < zero)
@@ -208,54 +219,56 @@ def scan(
                 label_weight = weights[own]
         others += tile_terms
         other_weight += tile_weight
-        weighted_gaps += tile_weighted_gaps
+        below_max_sum += tile_below_max
 
     label_logit, _ = _label_logit(call, visit, formula, storage)
     found = Statistics(
-        maximum, label_logit, real(others), label_weight, real(other_weight), real(weighted_gaps)
+        maximum, label_logit, real(others), label_weight, real(other_weight), real(below_max_sum)
     )
     return found, is_bad
 
 
 @inline
-def write_gradient(call: Record, visit: Visit, slope: Slope, formula: Any, storage: Any) -> None:
+def write_gradient(
+    call: CallRecord, visit: Visit, grad: RowGradient, formula: Traits, storage: Storage
+) -> None:
     row, label, classes, terms, upcoming = visit
     element, size, step = storage.element, storage.size, call.gradient.step
     gradient = locate(call.gradient, row)
-    _, label_slope = _label_logit(call, visit, formula, storage)
+    _, label_derivative = _label_logit(call, visit, formula, storage)
     spare, spare_weights = local_array(element, TILE), local_array(float64, SPARE)
     for start in range(0, call.classes, TILE):
         count = min(TILE, call.classes - start)
-        is_new = call.is_backward and call.slopes  # then the row was not scanned
+        is_new = call.is_backward and call.saved_rows  # then the row was not scanned
         softmax = _terms_at(terms, KEPT_TERMS if is_new else start)
-        slopes = _slopes_of(softmax, local_array(storage.real, TILE), formula)
+        derivatives = _derivatives_of(softmax, local_array(storage.real, TILE), formula)
         if is_new or start >= KEPT_TERMS:
             x = logits_at(call, row, start, count, spare, formula, storage)
             ahead, transform = upcoming + start * size, transform_of(call, storage.real)
             _exponentials(
-                x, count, slope.maximum, softmax, slopes, ahead, transform, formula, storage
+                x, count, grad.maximum, softmax, derivatives, ahead, transform, formula, storage
             )
-            if formula.folds_slopes:
-                _fold(softmax, slopes, count)
+            if formula.folds_derivatives:
+                _fold(softmax, derivatives, count)
         out = pointer(gradient + start * size, element) if step == size else spare
         weights = softmax
         if formula.weighs_classes:
             weights = weights_at(call, row, start, count, classes, spare_weights, formula, storage)
         for i in range(count):
-            value = slope.a * softmax[i]
+            value = grad.per_term * softmax[i]
             if formula.weighs_classes:
-                value = multiply_add(slope.a, softmax[i], slope.b * weights[i])
+                value = multiply_add(grad.per_term, softmax[i], grad.per_weight * weights[i])
             if formula.has_entropy:
-                value = multiply_add(slope.b, softmax[MOMENTS + i], value)
-            if formula.transforms and not formula.folds_slopes:
-                value *= slopes[i]
+                value = multiply_add(grad.per_moment, softmax[MOMENTS + i], value)
+            if formula.transforms and not formula.folds_derivatives:
+                value *= derivatives[i]
             out[i] = storage.narrow(value)
         own = label - start
         if 0 <= own < count:
-            value = slope.label
+            value = grad.at_label
             if formula.has_entropy:
-                value += slope.b * softmax[MOMENTS + own]
-            out[own] = storage.narrow(value * label_slope)
+                value += grad.per_moment * softmax[MOMENTS + own]
+            out[own] = storage.narrow(value * label_derivative)
         if formula.masks_classes:
             exclude(call, row, start, count, out, out, element(0))
         if step != size:

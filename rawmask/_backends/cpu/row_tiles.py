@@ -1,21 +1,20 @@
 """One tile of a row's classes, whatever the layout: its logits, class mask and weights."""
 
-from typing import Any
-
 from numba import float64, uint8
 
 from rawmask._backends.cpu.intrinsics import fill
 from rawmask._backends.cpu.tiles import TILE, as_reals, copy_strided, to_float64
-from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
+from rawmask._backends.jit.kinds import Element, Pointer, Storage, Traits
 from rawmask._backends.jit.operands import locate
 from rawmask._backends.jit.softmax import adjusted_target, target_adjustment
-from rawmask._problem.record import SIGNED
+from rawmask._problem.record import SIGNED, CallRecord, Operand
 
 
 @inline
-def _tile(operand: Record, row: int, start: int, count: int, spare: int) -> int:
+def _tile(operand: Operand, row: int, start: int, count: int, spare: int) -> int:
     """The address of these classes side by side: where they lie, or else copied to `spare`."""
     source, size = locate(operand, row) + start * operand.step, operand.itemsize
     if operand.step == size:
@@ -25,7 +24,7 @@ def _tile(operand: Record, row: int, start: int, count: int, spare: int) -> int:
 
 
 @inline
-def flags_at(call: Record, row: int, start: int, count: int, spare: Pointer) -> Pointer:
+def flags_at(call: CallRecord, row: int, start: int, count: int, spare: Pointer) -> Pointer:
     """A byte for each class: 0 if it is excluded, and 2 for a float other than 0 and 1."""
     mask = call.class_mask
     source = _tile(mask, row, start, count, address_of(spare))
@@ -39,7 +38,7 @@ def flags_at(call: Record, row: int, start: int, count: int, spare: Pointer) -> 
 
 
 @inline
-def allowed_classes(call: Record, row: int, formula: Any) -> int:
+def allowed_classes(call: CallRecord, row: int, formula: Traits) -> int:
     """How many the row's class mask allows; 0 for a float mask with other values than 0 and 1."""
     if not formula.masks_classes:
         return call.classes
@@ -54,7 +53,7 @@ def allowed_classes(call: Record, row: int, formula: Any) -> int:
 
 @inline
 def exclude(
-    call: Record, row: int, start: int, count: int, x: Pointer, out: Pointer, value: Any
+    call: CallRecord, row: int, start: int, count: int, x: Pointer, out: Pointer, value: Element
 ) -> None:
     """Copy `x` to `out`, with `value` for each excluded class."""
     flags = flags_at(call, row, start, count, local_array(float64, TILE))
@@ -65,7 +64,13 @@ def exclude(
 
 @inline
 def logits_at(
-    call: Record, row: int, start: int, count: int, spare: Pointer, formula: Any, storage: Any
+    call: CallRecord,
+    row: int,
+    start: int,
+    count: int,
+    spare: Pointer,
+    formula: Traits,
+    storage: Storage,
 ) -> Pointer:
     """As they are stored. An excluded class has -inf."""
     x = pointer(_tile(call.input, row, start, count, address_of(spare)), storage.element)
@@ -77,7 +82,7 @@ def logits_at(
 
 @inline
 def reals_at(
-    operand: Record, row: int, start: int, count: int, spare: Pointer, storage: Any
+    operand: Operand, row: int, start: int, count: int, spare: Pointer, storage: Storage
 ) -> Pointer:
     """`spare` has room for SPARE float64s."""
     source = _tile(operand, row, start, count, address_of(spare) + 8 * TILE)
@@ -86,14 +91,14 @@ def reals_at(
 
 @inline
 def weights_at(
-    call: Record,
+    call: CallRecord,
     row: int,
     start: int,
     count: int,
     classes: int,
     spare: Pointer,
-    formula: Any,
-    storage: Any,
+    formula: Traits,
+    storage: Storage,
 ) -> Pointer:
     """The soft targets or the class weights, as reals. `classes` is the number that are allowed."""
     operand, real = call.target if formula.is_soft else call.class_weight, storage.real

@@ -1,20 +1,19 @@
 """Which positions of a tile are kept, and with what weight."""
 
-from typing import Any
-
 from numba import float64, int64, types, uint8, uint16, uint32, uint64
 
 from rawmask._backends.cpu.compiler import shared
 from rawmask._backends.cpu.intrinsics import convert, fill
 from rawmask._backends.cpu.tiles import TILE, gather, read_float64
-from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import CALL, address_of, local_array, pointer
+from rawmask._backends.jit.kinds import Element, Pointer
 from rawmask._backends.jit.operands import quotient
-from rawmask._problem.record import BAD_DATA, DROPPED, KEPT, SIGNED
+from rawmask._problem.record import BAD_DATA, DROPPED, KEPT, SIGNED, CallRecord, Operand
 
 
 @inline
-def _apply_mask(mask: Record, start: int, count: int, states: Pointer) -> None:
+def _apply_mask(mask: Operand, start: int, count: int, states: Pointer) -> None:
     numbers = local_array(float64, TILE)
     if mask.itemsize == 1:
         flags = pointer(gather(mask, 0, start, count, numbers), uint8)
@@ -29,7 +28,9 @@ def _apply_mask(mask: Record, start: int, count: int, states: Pointer) -> None:
 
 
 @inline
-def _drop_sentinels(call: Record, element: Any, target: int, count: int, states: Pointer) -> None:
+def _drop_sentinels(
+    call: CallRecord, element: type[Element], target: int, count: int, states: Pointer
+) -> None:
     """Compares bits, so integers of every size are exact. A bad mask value stays bad."""
     bits = pointer(target, element)
     for index in range(call.sentinel_count):
@@ -43,7 +44,7 @@ def _drop_sentinels(call: Record, element: Any, target: int, count: int, states:
 
 
 @shared(int64(CALL, int64, int64, types.CPointer(uint8), types.CPointer(float64)))
-def select(call: Record, start: int, count: int, states: Pointer, weights: Pointer) -> int:
+def select(call: CallRecord, start: int, count: int, states: Pointer, weights: Pointer) -> int:
     """Fill `states`, and `weights` if there is a sample weight. Returns the number not dropped."""
     if call.mask.address:
         _apply_mask(call.mask, start, count, states)
@@ -75,15 +76,17 @@ def select(call: Record, start: int, count: int, states: Pointer, weights: Point
 
 
 @inline
-def is_weighted(call: Record) -> bool:
-    """Can the weight or the gain differ between positions?"""
+def is_weighted(call: CallRecord) -> bool:
+    """Can the weight or the grad_factor differ between positions?"""
     upstream_varies = (call.upstream.axes > 1) | (call.upstream.strides[0] != 0)
     return upstream_varies | (call.sample_weight.address | call.sequence_scales != 0)
 
 
 @shared(types.void(CALL, int64, int64, types.CPointer(float64), types.CPointer(float64)))
-def weigh(call: Record, start: int, count: int, weights: Pointer, gains: Pointer) -> None:
-    """Complete the sample `weights` with the sequences' scales; `gains` adds the upstream."""
+def weigh(
+    call: CallRecord, start: int, count: int, weights: Pointer, grad_factors: Pointer
+) -> None:
+    """Multiply `weights` by the sequences' scales. `grad_factors` also gets the upstream."""
     if not call.sample_weight.address:
         fill(weights, count, 1.0)
     done = 0
@@ -95,8 +98,8 @@ def weigh(call: Record, start: int, count: int, weights: Pointer, gains: Pointer
             weights[i] *= scale
         done = end
     if call.upstream.address:
-        read_float64(call.upstream, start, count, gains)
+        read_float64(call.upstream, start, count, grad_factors)
     else:
-        fill(gains, count, 1.0)
+        fill(grad_factors, count, 1.0)
     for i in range(count):
-        gains[i] *= weights[i]
+        grad_factors[i] *= weights[i]

@@ -1,7 +1,5 @@
 """Dice with a sigmoid, on the tiles of the pointwise loop. Its passes are those of `dice.py`."""
 
-from typing import Any
-
 from numba import float64, uint8
 
 from rawmask._backends.cpu.by_index import add_by_index, field_of, spread_by_index
@@ -12,14 +10,15 @@ from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.selection import select
 from rawmask._backends.cpu.tiles import SPARE, TILE, gather, read_reals
 from rawmask._backends.cpu.transposition import PITCH
-from rawmask._backends.jit import Pointer, Record, inline, interleaved
+from rawmask._backends.jit import inline, interleaved
+from rawmask._backends.jit.dice import sigmoid_gradient, sigmoid_terms
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
-from rawmask._backends.jit.overlaps import sigmoid_gradient, sigmoid_terms
+from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.jit.summary import partial_at
-from rawmask._problem.record import KEPT, OVERLAPS
+from rawmask._problem.record import DICE_FIELDS, KEPT, CallRecord
 
 # A tile's arrays lie in one buffer, so that LLVM knows them to be apart. The first five hold the
-# terms of the OVERLAPS, or their gradients.
+# terms of the DICE_FIELDS, or their gradients.
 TP, FP, FN, COST, WEIGHT, X, Y = range(0, 7 * PITCH, PITCH)
 
 
@@ -32,15 +31,17 @@ def _terms(count: int, tile: Pointer) -> None:
 
 
 @interleaved
-def _gradients(count: int, tile: Pointer, out: Pointer, storage: Any) -> None:
+def _gradients(count: int, tile: Pointer, out: Pointer, storage: Storage) -> None:
     for i in range(count):
         x, y, weight = tile[X + i], tile[Y + i], tile[WEIGHT + i]
-        slope = sigmoid_gradient(x, y, tile[TP + i], tile[FP + i], tile[FN + i], tile[COST + i])
-        out[i] = storage.narrow(weight * slope if weight else weight)
+        grad = sigmoid_gradient(x, y, tile[TP + i], tile[FP + i], tile[FN + i], tile[COST + i])
+        out[i] = storage.narrow(weight * grad if weight else weight)
 
 
 @inline
-def sigmoid_dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+def sigmoid_dice(
+    call: CallRecord, first: int, last: int, formula: Traits, storage: Storage
+) -> None:
     real, element, zero = storage.real, storage.element, storage.real(0)
     states, weights, tile = (
         local_array(uint8, TILE),
@@ -68,9 +69,10 @@ def sigmoid_dice(call: Record, first: int, last: int, formula: Any, storage: Any
                 tile[WEIGHT + i] = weight if is_kept else zero
 
             if call.is_backward:
-                for field in range(OVERLAPS - 1):
+                for field in range(DICE_FIELDS - 1):
                     of = advanced(
-                        pointer(call.table, real), (sample * OVERLAPS + field) * call.indices
+                        pointer(call.table_gradient, real),
+                        (sample * DICE_FIELDS + field) * call.indices,
                     )
                     spread_by_index(call, of, start, count, advanced(tile, field * PITCH))
                 _gradients(
@@ -81,8 +83,8 @@ def sigmoid_dice(call: Record, first: int, last: int, formula: Any, storage: Any
                 )
                 continue
             _terms(count, tile)
-            for field in range(OVERLAPS):
-                sums = field_of(call, chunk, OVERLAPS, field)
+            for field in range(DICE_FIELDS):
+                sums = field_of(call, chunk, DICE_FIELDS, field)
                 add_by_index(call, sums, start, count, advanced(tile, field * PITCH))
             bad = first_outside_domain(formula, storage, count, (states, inputs, targets, targets))
             if bad < TILE and not partial.invalid:

@@ -1,17 +1,18 @@
 """The four storage types: how an element becomes a real, and back."""
 
 import platform
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-from numba import float32, float64, uint16, uint32
+from numba import float32, float64, types, uint16, uint32
 from numba.extending import overload
 
 from rawmask._backends.cpu.intrinsics import hardware_float16_bits, hardware_float16_value
-from rawmask._backends.jit import INLINED, Real, Static, elementary, inline
+from rawmask._backends.jit import INLINED, Static, elementary, inline
 from rawmask._backends.jit.conversions import bfloat16_bits, bfloat16_value, unchanged
 from rawmask._backends.jit.cpu_internals import processor_features
 from rawmask._backends.jit.intrinsics import bit_cast
+from rawmask._backends.jit.kinds import Real
 from rawmask._problem.layout import FLOAT_KINDS
 
 _REBIAS = np.float32(2.0**112)  # between the exponents of float16 and float32
@@ -51,11 +52,13 @@ _float16_value, _float16_bits = (
 
 
 @overload(elementary.float16_value, target="cpu", jit_options=INLINED, strict=False)
-def _float16_value_on_cpu(bits: Any) -> Any:
+def _float16_value_on_cpu(bits: types.Type) -> Callable[..., Real]:
     return lambda bits: _float16_value(bits)
 
 
-def _storage(name: str, element: Any, real: Any, widen: Any, narrow: Any) -> Static:
+def _storage(
+    name: str, element: types.Number, real: types.Float, widen: object, narrow: object
+) -> Static:
     return Static(
         name,
         kind=FLOAT_KINDS[name],

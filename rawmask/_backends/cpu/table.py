@@ -1,28 +1,30 @@
-"""From a table of sums to a loss's `results`: the means of `by_axis`, or Dice and its slopes."""
-
-from typing import Any
+"""From a table of sums to a loss's `results`: the means of `by_axis`, or Dice and its grads."""
 
 from numba import float64, int64, uint64
 
-from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import advanced, pointer
+from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.jit.summary import mean_of, reciprocal_or_zero
 from rawmask._problem.record import (
     COUNT,
     CROSS_ENTROPY,
+    DICE_FIELDS,
     FN,
     FP,
     KEPT_WEIGHT,
     MAX_LEFT_OUT,
-    OVERLAPS,
     TOTAL,
     TP,
     WEIGHT,
+    CallRecord,
 )
 
 
 @inline
-def _write_result(call: Record, entry: int, length: int, fields: Any, storage: Any) -> None:
+def _write_result(
+    call: CallRecord, entry: int, length: int, fields: tuple[float, ...], storage: Storage
+) -> None:
     """`fields` are the first five of a SUMMARY."""
     pointer(call.results, storage.real)[entry] = fields[0]
     for i in range(1, 5):
@@ -30,7 +32,9 @@ def _write_result(call: Record, entry: int, length: int, fields: Any, storage: A
 
 
 @inline
-def conclude_indices(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+def conclude_indices(
+    call: CallRecord, first: int, last: int, formula: Traits, storage: Storage
+) -> None:
     sums, n = pointer(call.table, float64), call.indices
     for i in range(n):
         total, weight = sums[TOTAL * n + i], sums[WEIGHT * n + i]
@@ -40,7 +44,7 @@ def conclude_indices(call: Record, first: int, last: int, formula: Any, storage:
 
 
 @inline
-def _missed_and_found(call: Record, sums: Pointer, j: int) -> tuple[float, float]:
+def _missed_and_found(call: CallRecord, sums: Pointer, j: int) -> tuple[float, float]:
     """A class's loss is `missed / (found + missed)`."""
     n, smooth, alpha, beta = (
         call.indices,
@@ -52,7 +56,7 @@ def _missed_and_found(call: Record, sums: Pointer, j: int) -> tuple[float, float
 
 
 @inline
-def _is_scored(call: Record, sums: Pointer, j: int) -> float:
+def _is_scored(call: CallRecord, sums: Pointer, j: int) -> float:
     """1 or 0: a factor, so that a NaN still shows."""
     # With a softmax, a class that is nobody's label still has false positives.
     is_scored = call.has_labels != 0 or sums[KEPT_WEIGHT * call.indices + j] != 0
@@ -62,8 +66,8 @@ def _is_scored(call: Record, sums: Pointer, j: int) -> float:
 
 
 @inline
-def _dice_of(call: Record, sums: Pointer) -> tuple[float, float, float, float]:
-    """One sample's loss and kept weight; and the loss's slopes by a class's ratio and cost."""
+def _dice_of(call: CallRecord, sums: Pointer) -> tuple[float, float, float, float]:
+    """One sample's loss and kept weight; and the loss's grads by a class's ratio and cost."""
     n, cost_weight, kept, cost, ratios, scored = (
         call.indices,
         call.parameters[4],
@@ -84,10 +88,12 @@ def _dice_of(call: Record, sums: Pointer) -> tuple[float, float, float, float]:
 
 
 @inline
-def conclude_dice(call: Record, first: int, last: int, formula: Any, storage: Any) -> None:
+def conclude_dice(
+    call: CallRecord, first: int, last: int, formula: Traits, storage: Storage
+) -> None:
     n, table, total, weight, samples = call.indices, pointer(call.table, float64), 0.0, 0.0, 0.0
     for sample in range(call.samples):
-        loss, kept, _, _ = _dice_of(call, advanced(table, sample * OVERLAPS * n))
+        loss, kept, _, _ = _dice_of(call, advanced(table, sample * DICE_FIELDS * n))
         total, weight, samples = total + loss, weight + kept, samples + (kept != 0)
     value, divisor, scale = mean_of(call, total, samples, True)
     # Pooled, the total is the value times the kept weight, so that their ratio is the value.
@@ -95,15 +101,15 @@ def conclude_dice(call: Record, first: int, last: int, formula: Any, storage: An
     _write_result(call, 0, 1, (value, total, weight, divisor, scale), storage)
 
     scale *= call.grad_scale
-    for sample in range(call.samples if call.slopes else 0):
-        sums = advanced(table, sample * OVERLAPS * n)
-        slopes = advanced(pointer(call.slopes, storage.real), sample * OVERLAPS * n)
+    for sample in range(call.samples if call.table_gradient else 0):
+        sums = advanced(table, sample * DICE_FIELDS * n)
+        grads = advanced(pointer(call.table_gradient, storage.real), sample * DICE_FIELDS * n)
         _, _, each, of_cost = _dice_of(call, sums)
         for j in range(n):
             missed, found = _missed_and_found(call, sums, j)
             share = reciprocal_or_zero(found + missed)
-            gain = 2 * scale * each * _is_scored(call, sums, j) * share
-            slopes[TP * n + j], slopes[KEPT_WEIGHT * n + j] = -gain * (missed * share), 0
-            slopes[FP * n + j] = call.parameters[2] * gain * (found * share)
-            slopes[FN * n + j] = call.parameters[3] * gain * (found * share)
-            slopes[CROSS_ENTROPY * n + j] = scale * of_cost
+            factor = 2 * scale * each * _is_scored(call, sums, j) * share
+            grads[TP * n + j], grads[KEPT_WEIGHT * n + j] = -factor * (missed * share), 0
+            grads[FP * n + j] = call.parameters[2] * factor * (found * share)
+            grads[FN * n + j] = call.parameters[3] * factor * (found * share)
+            grads[CROSS_ENTROPY * n + j] = scale * of_cost

@@ -4,8 +4,6 @@ The loops compute only on contiguous tiles that stay in the cache. Strides, broa
 foreign dtypes are dealt with here, once for each tile, and cost nothing where there are none.
 """
 
-from typing import Any
-
 from numba import (
     float32,
     float64,
@@ -22,12 +20,13 @@ from numba import (
 
 from rawmask._backends.cpu.compiler import shared
 from rawmask._backends.cpu.intrinsics import convert, copy_bytes, fill, prefetch
-from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.conversions import bfloat16_value
 from rawmask._backends.jit.elementary import float16_value
 from rawmask._backends.jit.intrinsics import OPERAND, address_of, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Storage
 from rawmask._backends.jit.operands import locate, quotient
-from rawmask._problem.record import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED
+from rawmask._problem.record import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED, Operand
 
 CACHE_LINE = 64
 TILE = 1024
@@ -62,7 +61,7 @@ def copy_strided(to: int, to_stride: int, source: int, stride: int, count: int, 
 
 
 @inline
-def _run_length(operand: Record, position: int, limit: int) -> int:
+def _run_length(operand: Operand, position: int, limit: int) -> int:
     """How many positions from here, up to `limit`, are one stride apart."""
     if operand.axes == 1:
         return limit
@@ -71,7 +70,7 @@ def _run_length(operand: Record, position: int, limit: int) -> int:
 
 
 @shared(int64(OPERAND, int64, int64, int64))
-def contiguous_run(operand: Record, offset: int, start: int, count: int) -> int:
+def contiguous_run(operand: Operand, offset: int, start: int, count: int) -> int:
     """The address of these positions, plus `offset`, if they are contiguous; otherwise 0."""
     if operand.strides[operand.axes - 1] != operand.itemsize:
         return 0
@@ -79,7 +78,7 @@ def contiguous_run(operand: Record, offset: int, start: int, count: int) -> int:
 
 
 @shared(types.void(OPERAND, int64, int64, int64, int64, int64))
-def transfer(operand: Record, offset: int, start: int, count: int, tile: int, out: int) -> None:
+def transfer(operand: Operand, offset: int, start: int, count: int, tile: int, out: int) -> None:
     """Copy positions into `tile`, or with `out` from it."""
     size, stride, done = operand.itemsize, operand.strides[operand.axes - 1], 0
     while done < count:
@@ -93,7 +92,7 @@ def transfer(operand: Record, offset: int, start: int, count: int, tile: int, ou
 
 
 @inline
-def gather(operand: Record, offset: int, start: int, count: int, spare: Pointer) -> int:
+def gather(operand: Operand, offset: int, start: int, count: int, spare: Pointer) -> int:
     """The address of these positions side by side: where they lie, or else copied to `spare`."""
     address = contiguous_run(operand, offset, start, count)
     if address == 0:
@@ -103,7 +102,7 @@ def gather(operand: Record, offset: int, start: int, count: int, spare: Pointer)
 
 
 @shared(types.void(OPERAND, int64, int64, types.CPointer(float64)))
-def to_float64(operand: Record, source: int, count: int, out: Pointer) -> None:
+def to_float64(operand: Operand, source: int, count: int, out: Pointer) -> None:
     """Convert contiguous elements of the operand's type."""
     kind, size = operand.kind, operand.itemsize
     if kind == FLOAT16:
@@ -135,12 +134,14 @@ def to_float64(operand: Record, source: int, count: int, out: Pointer) -> None:
 
 
 @shared(types.void(OPERAND, int64, int64, types.CPointer(float64)))
-def read_float64(operand: Record, start: int, count: int, out: Pointer) -> None:
+def read_float64(operand: Operand, start: int, count: int, out: Pointer) -> None:
     to_float64(operand, gather(operand, 0, start, count, local_array(uint64, TILE)), count, out)
 
 
 @inline
-def as_reals(operand: Record, source: int, count: int, spare: Pointer, storage: Any) -> Pointer:
+def as_reals(
+    operand: Operand, source: int, count: int, spare: Pointer, storage: Storage
+) -> Pointer:
     """Contiguous elements of the operand's type as reals: where they lie, or else in `spare`."""
     if operand.kind != storage.kind:
         wide = local_array(float64, TILE)
@@ -157,7 +158,7 @@ def as_reals(operand: Record, source: int, count: int, spare: Pointer, storage: 
 
 @inline
 def read_reals(
-    operand: Record, offset: int, start: int, count: int, spare: Pointer, storage: Any
+    operand: Operand, offset: int, start: int, count: int, spare: Pointer, storage: Storage
 ) -> Pointer:
     """Reals for these positions. `spare` has room for SPARE float64s."""
     raw = pointer(address_of(spare) + 8 * TILE, uint64)

@@ -2,9 +2,11 @@
 
 from rawmask._backends.cpu.intrinsics import transpose_square
 from rawmask._backends.cpu.tiles import TILE
-from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import address_of, advanced
+from rawmask._backends.jit.kinds import Pointer
 from rawmask._backends.jit.operands import locate
+from rawmask._problem.record import Operand
 
 GROUP = 4
 PITCH = TILE + 48  # lines a power of two apart would compete for the same cache sets
@@ -19,7 +21,7 @@ def line_of(lines: Pointer, j: int) -> Pointer:
 
 @inline
 def transpose_group(
-    operand: Record, start: int, places: Pointer, count: int, j: int, lines: Pointer, out: bool
+    operand: Operand, start: int, places: Pointer, count: int, j: int, lines: Pointer, out: bool
 ) -> None:
     """Copy classes `j` to `j + 3` of the rows `start + places` into `lines`, or with `out` back.
 

@@ -1,22 +1,26 @@
 """`exp` and `log` as branch-free polynomials, which LLVM vectorises where it cannot a call."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from numba import float32, float64, int32, int64
+from numba import float32, float64, int32, int64, types
 from numba.extending import overload
 
 from rawmask._backends.cpu.intrinsics import multiply_add
-from rawmask._backends.jit import INLINED, Real, Static, elementary, inline
+from rawmask._backends.jit import INLINED, Static, elementary, inline
 from rawmask._backends.jit.cpu_internals import processor_features
-from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, TWO, ZERO
+from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, TWO, ZERO, constant
 from rawmask._backends.jit.intrinsics import bit_cast
+from rawmask._backends.jit.kinds import Real
 
 
 def _float_format(
-    real: Any, integer: Any, exp: Sequence[float], atanh: Sequence[float], power: int = 0
+    real: types.Float,
+    integer: types.Integer,
+    exp: Sequence[float],
+    atanh: Sequence[float],
+    power: int = 0,
 ) -> Static:
     """`exp` holds the coefficients of exp(r), and `atanh` those of atanh(s) / s in s**2.
 
@@ -37,6 +41,7 @@ def _float_format(
         rounder=number(1.5 * 2**info.nmant + info.maxexp - 1 + power),
         # There, 2**n has the bits of 0.
         underflow=number(math.log(info.smallest_normal) - (1 + power) * math.log(2)),
+        limit=number(1.5 * info.maxexp * math.log(2)),  # beyond which exp is 0 or inf
         log2_e=number(1 / math.log(2)),
         # A fused product is not rounded. What ln 2 loses is nearly the same for similar terms.
         reduces_once=power != 0 and "+fma" in processor_features().split(","),
@@ -52,7 +57,7 @@ def _float_format(
 # and 5e-9 for |s| <= 1 / 3.
 _EXP = 1, 0.99999970719, 0.49999149531, 0.16667636195, 0.04189792930, 0.00829031468
 _ATANH = 1, 0.33333208143, 0.20010763601, 0.14000902914, 0.14005992161
-_RAISED, RAISED_BY = _float_format(float32, int32, _EXP, _ATANH, 28), np.float32(28 * math.log(2))
+_RAISED, RAISED_BY = _float_format(float32, int32, _EXP, _ATANH, 28), constant(28 * math.log(2))
 FORMATS = {
     float32: _float_format(float32, int32, _EXP, _ATANH),
     # Taylor series.
@@ -74,17 +79,39 @@ def horner(coefficients: tuple[Real, ...], x: Real) -> Real:
 
 
 @inline
-def polynomial_exp(x: Real, format: Any) -> Real:
-    """2**n * exp(r), where x = n ln 2 + r and r is small enough for a short polynomial."""
-    x = format.underflow if x < format.underflow else x
+def _split_exp(x: Real, format: Static) -> tuple[Real, Real]:
+    """exp(r) and `n + rounder`, where x = n ln 2 + r and r is small enough for a polynomial."""
     rounded = multiply_add(x, format.log2_e, format.rounder)
     n = rounded - format.rounder
     if format.reduces_once:
         r = multiply_add(n, -format.ln2, x)
     else:
         r = multiply_add(n, -format.ln2_low, multiply_add(n, -format.ln2_high, x))
-    exponent = format.integer(bit_cast(rounded, format.integer) << format.mantissa_bits)
-    return horner(format.exp_series, r) * bit_cast(exponent, format.real)
+    return horner(format.exp_series, r), rounded
+
+
+@inline
+def _power_of_two(biased: int, format: Static) -> Real:
+    return bit_cast(format.integer(biased << format.mantissa_bits), format.real)
+
+
+@inline
+def polynomial_exp(x: Real, format: Static) -> Real:
+    """For an x whose result does not overflow."""
+    fraction, rounded = _split_exp(format.underflow if x < format.underflow else x, format)
+    return fraction * _power_of_two(bit_cast(rounded, format.integer), format)
+
+
+@inline
+def full_range_exp(x: Real, format: Static) -> Real:
+    """2**n comes in two factors, so that the product overflows and underflows as it should."""
+    fraction, rounded = _split_exp(
+        -format.limit if x < -format.limit else format.limit if x > format.limit else x, format
+    )
+    n = format.integer(bit_cast(rounded, format.integer) - bit_cast(format.rounder, format.integer))
+    half = format.integer(n >> 1)
+    low, high = format.integer(half + format.bias), format.integer(n - half + format.bias)
+    return fraction * _power_of_two(low, format) * _power_of_two(high, format)
 
 
 @inline
@@ -100,13 +127,13 @@ def rough_log(x: Real) -> Real:
 
 
 @inline
-def twice_atanh(s: Real, format: Any) -> Real:
+def twice_atanh(s: Real, format: Static) -> Real:
     """log((1 + s) / (1 - s)), for |s| <= 1 / 3."""
     return s * horner(format.atanh_series, s * s)
 
 
 @inline
-def polynomial_log(x: Real, low_part: Real, format: Any) -> Real:
+def polynomial_log(x: Real, low_part: Real, format: Static) -> Real:
     """log(x + low_part) as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2**n * m."""
     is_subnormal = x < format.smallest
     bits = bit_cast(x * format.subnormal_scale if is_subnormal else x, format.integer)
@@ -121,8 +148,8 @@ def polynomial_log(x: Real, low_part: Real, format: Any) -> Real:
 
 
 MODERATE = 2.0
-_TANH_ODD = tuple(np.float32(x / 135135) for x in (1, 378, 17325, 135135))
-_TANH_EVEN = tuple(np.float32(x / 135135) for x in (28, 3150, 62370, 135135))
+_TANH_ODD = tuple(constant(x / 135135) for x in (1, 378, 17325, 135135))
+_TANH_EVEN = tuple(constant(x / 135135) for x in (28, 3150, 62370, 135135))
 
 
 @inline
@@ -135,25 +162,31 @@ _ON_CPU = {"target": "cpu", "jit_options": INLINED, "strict": False}
 
 
 @overload(elementary.exp, **_ON_CPU)
-def _exp(x: Any) -> Any:
+def _exp(x: types.Type) -> Callable[..., Real]:
+    format = FORMATS[x]
+    return lambda x: full_range_exp(x, format)
+
+
+@overload(elementary.exp_nonpositive, **_ON_CPU)
+def _exp_nonpositive(x: types.Type) -> Callable[..., Real]:
     format = FORMATS[x]
     return lambda x: polynomial_exp(x, format)
 
 
 @overload(elementary.log, **_ON_CPU)
-def _log(x: Any) -> Any:
+def _log(x: types.Type) -> Callable[..., Real]:
     format = FORMATS[x]
     return lambda x: polynomial_log(x, type(x)(0), format)
 
 
 @overload(elementary.log1p, **_ON_CPU)
-def _log1p(x: Any) -> Any:
+def _log1p(x: types.Type) -> Callable[..., Real]:
     format = FORMATS[x]
     # The second argument is what rounding `1 + x` loses. It matters only while that is near 1.
     return lambda x: polynomial_log(ONE + x, x - ((ONE + x) - ONE), format)
 
 
 @overload(elementary.log1p_of_fraction, **_ON_CPU)
-def _log1p_of_fraction(x: Any) -> Any:
+def _log1p_of_fraction(x: types.Type) -> Callable[..., Real]:
     format = FORMATS[x]
     return lambda x: twice_atanh(x / (TWO + x), format)

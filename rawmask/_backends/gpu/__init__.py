@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from rawmask._arrays.device import CupyDevice, Program, Properties, get_device
 from rawmask._arrays.dtypes import FLOAT64
-from rawmask._backends import allocate_saved, allocate_values, new_gradient, table_of
+from rawmask._backends import allocate_gradient, allocate_saved, allocate_table, allocate_values
 from rawmask._backends.gpu import cpp, kept_rows
 from rawmask._backends.gpu.plan import (
     COUNT,
@@ -49,25 +49,25 @@ class GpuBackend:
             return self._run_table(call)
         device = get_device()
         properties = device.properties()
-        allocate_saved(call, device.xp.empty, labels=True, slopes=False)
+        allocate_saved(call, labels=True, rows=False)
         call.record[_IN_VECTORS] = counts_in_vectors(call.problem, _is_aligned(call))
         blocks, piece_words = _plan_counting(call, properties)
-        _attach_scratch(call, device, blocks, piece_words)
+        _attach_scratch(call, blocks, piece_words)
         program = self.compiler(COUNT, properties.architecture)
         device.launch(program, (blocks, 32 * COUNTING_WARPS, 0), (as_argument(call.record),))
 
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
         device = get_device()
-        problem, properties, empty = call.problem, device.properties(), device.xp.empty
+        problem, properties = call.problem, device.properties()
         split_rows = _rows_to_split(call, properties)
         in_two_passes = with_gradient and split_rows > 0
-        allocate_saved(call, empty, labels=False, slopes=for_backward or in_two_passes)
-        if problem.formula.has_overlaps:
+        allocate_saved(call, labels=False, rows=for_backward or in_two_passes)
+        if problem.formula.table:
             return self._run_table(call)
         if problem.table or problem.reduction == "none":
-            allocate_values(call, empty)
-        if with_gradient and "gradient" not in call.arrays:
-            call.attach("gradient", new_gradient(call, empty))
+            allocate_values(call)
+        if with_gradient:
+            allocate_gradient(call)
         pass_: Pass = "fused" if with_gradient and not in_two_passes else "loss"
         self._run(call, device, properties, pass_, split_rows)
         if in_two_passes:
@@ -77,9 +77,8 @@ class GpuBackend:
 
     def backward(self, call: Call) -> None:
         device = get_device()
-        if "gradient" not in call.arrays:
-            call.attach("gradient", new_gradient(call, device.xp.empty))
-        if call.problem.formula.has_overlaps:
+        allocate_gradient(call)
+        if call.problem.formula.table:
             return self._run_table(call, is_gradient=True)
         properties = device.properties()
         self._run(call, device, properties, "backward", _rows_to_split(call, properties))
@@ -89,20 +88,20 @@ class GpuBackend:
     def _run_table(self, call: Call, is_gradient: bool = False) -> None:
         """Each piece of a sample fills a table of its own, and a second launch adds those up."""
         device = get_device()
-        properties, table = device.properties(), table_of(call, device.xp.empty)
+        properties = device.properties()
         plan = table_plan(call, properties, is_gradient)
         launches = [(self.compiler, plan)]
         if not is_gradient:
-            _attach_scratch(call, device, plan.max_blocks, plan.pieces * math.prod(table.shape))
+            allocate_table(call)
+            _attach_scratch(
+                call, plan.max_blocks, plan.pieces * math.prod(call.arrays["table"].shape)
+            )
             launches.append((cpp.cached_build, adding_plan(call, properties, plan.pieces)))
         for compiler, plan in launches:
-            call.record[SCHEDULE], grid = (
-                plan.schedule,
-                (plan.max_blocks, plan.threads, plan.shared_bytes),
-            )
-            device.launch(
-                compiler(plan.kernel, properties.architecture), grid, (as_argument(call.record),)
-            )
+            call.record[SCHEDULE] = plan.schedule
+            program = compiler(plan.kernel, properties.architecture)
+            grid = plan.max_blocks, plan.threads, plan.shared_bytes
+            device.launch(program, grid, (as_argument(call.record),))
 
     def _run(
         self, call: Call, device: CupyDevice, properties: Properties, pass_: Pass, split_rows: int
@@ -127,11 +126,11 @@ class GpuBackend:
                 and not (call.has_denominator or problem.keeps_all)
             ):
                 counting_blocks, piece_words = _plan_counting(call, properties)
-                _attach_scratch(call, device, max(blocks, counting_blocks), piece_words)
+                _attach_scratch(call, max(blocks, counting_blocks), piece_words)
                 grid = counting_blocks, 32 * COUNTING_WARPS, 0
                 device.launch(self.compiler(COUNT, architecture), grid, arguments)
             else:
-                _attach_scratch(call, device, blocks, split_rows * pieces * STATISTICS_FIELDS)
+                _attach_scratch(call, blocks, split_rows * pieces * STATISTICS_FIELDS)
         device.launch(
             self.compiler(kernel, architecture), (blocks, threads, shared_bytes), arguments
         )
@@ -151,10 +150,11 @@ def _is_aligned(call: Call) -> bool:
     return addresses % 16 == 0
 
 
-def _attach_scratch(call: Call, device: CupyDevice, blocks: int, piece_words: int) -> None:
+def _attach_scratch(call: Call, blocks: int, piece_words: int) -> None:
     """One allocation: the ticket, each block's partial sums, and the pieces' results."""
     record, partial_words = call.record, blocks * PARTIAL_WORDS
-    call.attach("ticket", device.xp.empty(1 + partial_words + piece_words, FLOAT64))
+    call.scratch = scratch = call.library.empty((1 + partial_words + piece_words,), FLOAT64)
+    record[_TICKET] = call.library.address_of(scratch)
     record[_PARTIALS] = record[_TICKET] + 8
     record[_PIECE_RESULTS] = record[_PARTIALS] + 8 * partial_words
 

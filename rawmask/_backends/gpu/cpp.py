@@ -1,6 +1,7 @@
 """The `cupy` backend's source: a file from `cuda/`, after the definitions that specialise it."""
 
 import functools
+import posixpath
 import re
 from pathlib import Path
 
@@ -44,7 +45,8 @@ def with_headers(file: str, included: set[str], folder: Path = SOURCES) -> str:
     lines = [f'#line 1 "{file}"']
     for number, line in enumerate((folder / file).read_text("utf-8").splitlines(), 1):
         if header := re.fullmatch(r'#include "(.+)"', line):
-            lines += [with_headers(header[1], included, folder), f'#line {number + 1} "{file}"']
+            path = posixpath.join(posixpath.dirname(file), header[1])
+            lines += [with_headers(path, included, folder), f'#line {number + 1} "{file}"']
         else:
             lines.append("" if line == "#pragma once" else line)
     return "\n".join(lines)

@@ -6,6 +6,7 @@ import numpy as np
 
 from rawmask._arrays.device import Array, get_device
 from rawmask._arrays.dtypes import FLOAT64
+from rawmask._arrays.placement import address_of
 from rawmask._backends import KeptRows
 from rawmask._backends.gpu import cpp
 from rawmask._backends.gpu.plan import Kernel, max_threads, power_of_two
@@ -13,7 +14,7 @@ from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.rounding import divide_up
 from rawmask._problem.call import Call
 from rawmask._problem.layout import encode, lay_out
-from rawmask._problem.record import CALL, WORD_OF, as_argument, words_of
+from rawmask._problem.record import OPERAND, as_argument
 
 COMPACT = Kernel("compact")
 
@@ -30,23 +31,21 @@ def compact(call: Call, max_kept: int | None) -> KeptRows:
 
 
 def take(source: Array, index: Array | None, out: Array, factor: Array | None) -> None:
-    device, record, settings = get_device(), words_of(np.zeros((), CALL)), SETTINGS["take"]
-    for name, array in {"input": source, "gradient": out, "upstream": factor}.items():
-        if array is not None:
-            axis = array.ndim - 1 if array.ndim else None
-            operand = encode(
-                lay_out(array.shape, array.strides, array.dtype, array.shape[:-1], axis)
-            )
-            record[WORD_OF[name] : WORD_OF[name] + len(operand)] = operand
-            record[WORD_OF[name]] = array.data.ptr
-    kernel, properties, threads = (
-        Kernel("take", None, out.dtype),
-        device.properties(),
-        settings["threads"],
-    )
-    rows, group = math.prod(out.shape[:-1]), min(power_of_two(out.shape[-1] // 4), threads)
-    for name, value in {"positions": rows, "classes": out.shape[-1], "group": group}.items():
-        record[WORD_OF[name]] = value
+    device, settings = get_device(), SETTINGS["take"]
+    properties, threads, columns = device.properties(), settings["threads"], out.shape[-1]
+    rows, group = math.prod(out.shape[:-1]), min(power_of_two(columns // 4), threads)
     blocks = min(divide_up(rows * group, threads), settings["waves"] * properties.multiprocessors)
-    program = cpp.cached_build(kernel, properties.architecture)
-    device.launch(program, (blocks or 1, threads, 0), (as_argument(record), index))
+    program = cpp.cached_build(Kernel("take", None, out.dtype), properties.architecture)
+    sizes = np.int64(rows), np.int64(columns), np.int32(group)
+    operands = map(_by_rows, (source, out, factor))
+    device.launch(program, (blocks or 1, threads, 0), (*operands, index, *sizes))
+
+
+def _by_rows(array: Array | None) -> np.ndarray:
+    """Its OPERAND record, as a kernel's argument."""
+    if array is None:
+        return np.zeros(1, f"V{OPERAND.itemsize}")
+    axis = array.ndim - 1 if array.ndim else None
+    record = encode(lay_out(array.shape, array.strides, array.dtype, array.shape[:-1], axis))[:]
+    record[0] = address_of(array)
+    return np.frombuffer(record, f"V{OPERAND.itemsize}")

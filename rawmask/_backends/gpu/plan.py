@@ -7,9 +7,9 @@ from rawmask._arrays.device import STATIC_SHARED, Properties
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
 from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.rounding import divide_up, round_up
-from rawmask._problem.call import SHORT_ROW, Problem
-from rawmask._problem.catalogue import CAPPED, JENSEN_SHANNON, Formula
-from rawmask._problem.record import PARAMETER_ARRAYS, Words, schedule
+from rawmask._problem.call import Problem
+from rawmask._problem.catalogue import CAPPED, JENSEN_SHANNON, Variant
+from rawmask._problem.record import PARAMETER_ARRAYS, SHORT_ROW, Words, schedule
 
 Pass = Literal["loss", "fused", "backward"]
 
@@ -20,14 +20,14 @@ TILE_ROWS = 32  # nor have fewer rows
 WARP_ROW_BYTES = 4096  # in the general kernel, longer rows get a block each
 PIECE_BYTES = 16384  # of a split row, at least
 SERIAL_SUMS = 256  # that one thread adds up one by one, at most, so that rounding stays small
-_ROOMY = ("has_entropy", "masks_classes", "adjusts_target", "has_overlaps", "by_index")
+_HIGH_PRESSURE = ("planes", "table", "masks_classes", "adjusts_target", "by_index")  # on registers
 
 
 class Kernel(NamedTuple):
     """What a kernel is specialised on."""
 
     loop: str
-    formula: Formula | None = None
+    formula: Variant | None = None
     dtype: DType = FLOAT32
     gradient: bool = False
     settings: tuple[tuple[str, int], ...] = ()  # macros of the C++
@@ -49,12 +49,12 @@ class GpuPlan(NamedTuple):
 def max_threads(of: Kernel | Problem) -> int:
     """A block's limit, which holds a kernel to 64 registers, or to 128 where it needs more."""
     formula = of.formula
-    is_roomy = formula and (
+    needs_more = formula and (
         formula.kind == "pairs"
         or formula.transform == CAPPED
-        or any(getattr(formula, trait) for trait in _ROOMY)
+        or any(getattr(formula, trait) for trait in _HIGH_PRESSURE)
     )
-    return 512 if is_roomy or of.dtype.itemsize == 8 else 1024
+    return 512 if needs_more or of.dtype.itemsize == 8 else 1024
 
 
 def held_vectors(of: Kernel | Problem) -> int:
@@ -215,7 +215,12 @@ class _Planner:
             "SHIFTED": is_shifted,
         }
         return self.plan(
-            "cross_entropy", threads, 1, threads * cache_bytes, macros, cache_bytes=cache_bytes
+            "cross_entropy",
+            threads,
+            1,
+            threads * cache_bytes,
+            macros,
+            thread_cache_bytes=cache_bytes,
         )
 
     def columns(self) -> GpuPlan:
@@ -259,7 +264,7 @@ class _Planner:
             # A row may start anywhere in a vector. What does not fit is read a second time.
             whole_row = round_up(self.row_bytes - self.problem.dtype.itemsize + 16, 16)
             cache_bytes = min(whole_row, self.shared_bytes // groups // 16 * 16)
-        fields = {"group": group, "chunk": classes, "cache_bytes": cache_bytes}
+        fields = {"group": group, "piece_length": classes, "group_cache_bytes": cache_bytes}
         return self.plan("rows", threads, groups, groups * cache_bytes, None, 1, **fields)
 
     def pairs(self) -> GpuPlan:
@@ -268,7 +273,7 @@ class _Planner:
         has_two_scans = self.problem.formula.pairing == JENSEN_SHANNON and self.pass_ == "loss"
         slots = 2 * divide_up(self.row_bytes + 16, 16 * group) * (self.caches or has_two_scans)
         cache_bytes = 16 * min(slots, self.shared_bytes // (32 * threads) * 2)
-        fields = {"group": group, "cache_bytes": cache_bytes}
+        fields = {"group": group, "thread_cache_bytes": cache_bytes}
         macros = {"ROUNDS": SETTINGS["pairs"]["rounds"]}
         return self.plan(
             "pairs", threads, threads // group, threads * cache_bytes, macros, 1, **fields
@@ -296,5 +301,5 @@ class _Planner:
         chunk = max(round_up(even_share, 16), PIECE_BYTES // dtype.itemsize)
         loop = "split_rows" if self.pass_ == "loss" else "rows"
         return self.plan(
-            loop, threads, 1, pieces=divide_up(classes, chunk), group=threads, chunk=chunk
+            loop, threads, 1, pieces=divide_up(classes, chunk), group=threads, piece_length=chunk
         )

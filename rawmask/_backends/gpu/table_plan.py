@@ -6,10 +6,10 @@ from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import Call
 from rawmask._problem.catalogue import CATALOGUE, variant
-from rawmask._problem.record import OVERLAPS, WORD_OF, schedule
+from rawmask._problem.record import DICE_FIELDS, WORD_OF, schedule
 
 LEAST_TERMS = 32  # of each entry in a piece's table, which so takes about a byte a position
-PIXEL_REALS = OVERLAPS + 1  # what the Dice kernel keeps of each pixel, besides its terms
+PIXEL_REALS = DICE_FIELDS + 1  # what the Dice kernel keeps of each pixel, besides its terms
 
 _INDICES = variant(CATALOGUE["masked_mean"], by_index=True)
 
@@ -39,14 +39,14 @@ def _dice(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
     pixels = threads // group
     tile_bytes = pixels * (row_bytes + PIXEL_REALS * size)  # a multiple of 8
     slices = min(max(threads // classes, 1), pixels)
-    sum_bytes = 0 if is_gradient else 8 * OVERLAPS * slices * classes
+    sum_bytes = 0 if is_gradient else 8 * DICE_FIELDS * slices * classes
     sum_bytes *= tile_bytes + sum_bytes <= room
 
     most = settings["waves"] * device.multiprocessors
     chunk = round_up(max(divide_up(call.size, most), 8 * classes), pixels)
     pieces = divide_up(call.size // max(call.samples, 1), chunk)
     macros = ("THREADS", threads), ("GROUP", group)
-    fields = {"group": group, "cache_bytes": row_bytes, "slices": slices, "chunk": chunk}
+    fields = {"group": group, "group_cache_bytes": row_bytes, "slices": slices, "chunk": chunk}
     return GpuPlan(
         Kernel("dice", problem.formula, problem.dtype, is_gradient, macros),
         threads,
@@ -59,12 +59,12 @@ def _dice(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
 
 
 def _by_index(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
-    problem, samples, indices = call.problem, call.samples, call.problem.table[1]
+    problem, samples, indices = call.problem, call.samples, call.problem.table_shape[1]
     threads = SETTINGS["by_index"]["threads"]
     most = SETTINGS["by_index"]["waves"] * device.multiprocessors
     kernel = Kernel("by_index", _INDICES, problem.real)
-    if problem.formula.has_overlaps:
-        kernel = Kernel("sigmoid_dice", problem.formula, problem.dtype, is_gradient)
+    if problem.formula.kernel:
+        kernel = Kernel(problem.formula.kernel, problem.formula, problem.dtype, is_gradient)
     group = min(power_of_two(call.record[WORD_OF["index_run"]]), WARP)
     chunk = group * max(divide_up(call.size, most * threads), divide_up(LEAST_TERMS, group))
     pieces = divide_up(call.size // max(samples * indices, 1), chunk)
@@ -76,10 +76,10 @@ def _by_index(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
 def adding_plan(call: Call, device: Properties, pieces: int) -> GpuPlan:
     """For the kernel that adds up the pieces' tables."""
     problem, threads = call.problem, SETTINGS["by_index"]["threads"]
-    formula = CATALOGUE["dice_loss"] if problem.formula.has_overlaps else _INDICES
+    formula = variant(CATALOGUE["dice_loss"]) if problem.formula.table else _INDICES
     group = power_of_two(divide_up(pieces, 4))
     group = threads if group > WARP else group
-    blocks = divide_up(call.samples * problem.table[1] * group, threads)
+    blocks = divide_up(call.samples * problem.table_shape[1] * group, threads)
     blocks = min(blocks, SETTINGS["by_index"]["waves"] * device.multiprocessors) or 1
     plan = schedule(pieces=pieces, group=group, **_fields(call))
     return GpuPlan(Kernel("table", formula, problem.real), threads, 0, 0, blocks, pieces, plan)

@@ -5,19 +5,27 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
 import numba
 from numba.extending import register_jitable
 
-from rawmask._arrays.errors import BackendError
+from rawmask._arrays.errors import BackendError, Keyword, Message
 from rawmask._backends.jit.cpu_internals import HelperCompiler, InterleavingCompiler
 
-# Inside compiled code, these stand for machine values.
-Real = Any  # float64 for float64 input, otherwise float32
-Pointer = Any
-Record = Any  # a reference to a struct, such as a CALL or an OPERAND
-
+Function = TypeVar("Function", bound=Callable[..., object])
+_PACKAGE = Path(__file__).parents[2]
+# What a target's machine code is made from, besides its own folder.
+_SOURCES = (
+    "_backends/jit/*.py",
+    "_problem/record.py",
+    "_problem/catalogue.py",
+    "_problem/layout.py",
+)
+SOURCES = {
+    "cpu": (*_SOURCES, "_backends/cpu/*.py", "_problem/tables.py"),
+    "cuda": (*_SOURCES, "_backends/numba_cuda/*.py", "_backends/gpu/*plan.py"),
+}
 _SWITCHES = (
     "OPT",
     "LOOP_VECTORIZE",
@@ -35,17 +43,17 @@ INLINED = {
 }
 
 
-def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+def inline(function: Function) -> Function:
     """Make a function callable from compiled code. Dividing by zero gives inf or NaN there."""
     return register_jitable(**INLINED)(function)
 
 
-def inline_any(function: Callable[..., Any]) -> Callable[..., Any]:
+def inline_any(function: Function) -> Function:
     """`inline`, for a user's function, which may use all of Numba's language."""
     return register_jitable(forceinline=True, error_model="numpy")(function)
 
 
-def interleaved(function: Callable[..., Any]) -> Callable[..., Any]:
+def interleaved(function: Function) -> Function:
     """`inline`, for a CPU loop whose body is one long chain: it works on four vectors at once."""
     return register_jitable(**INLINED | {"pipeline_class": InterleavingCompiler})(function)
 
@@ -57,11 +65,11 @@ class Static(ModuleType):
     anew for it, with its functions inlined and its `if`s decided.
     """
 
-    def __init__(self, name: str, **attributes: Any) -> None:
+    def __init__(self, name: str, **attributes: object) -> None:
         super().__init__(name)
         vars(self).update(attributes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[str]]:
         # Numba keys its disk cache on the pickle of what a kernel closes over.
         return str, (f"{self.__name__} {source_digest()}",)
 
@@ -70,16 +78,18 @@ def refuse_switches(backend: str, *names: str) -> None:
     """Those of Numba's that would run the kernels as Python, which cannot reach raw memory."""
     for name in names:
         if getattr(numba.config, name):
-            raise BackendError(f"backend={backend!r} cannot run under NUMBA_{name}. Unset it.")
+            raise BackendError(
+                Message(Keyword("backend", backend), f" cannot run under NUMBA_{name}. Unset it.")
+            )
 
 
 @functools.cache
-def source_digest() -> str:
-    """Changes with any file of the package, and with the switches that change machine code.
+def source_digest(target: str = "cpu") -> str:
+    """Changes with the code that is compiled, and with the switches that change machine code.
 
     Numba's cache alone would notice only one file, and no switch.
     """
     digest = hashlib.sha256(repr([getattr(numba.config, x) for x in _SWITCHES]).encode())
-    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+    for path in sorted(path for pattern in SOURCES[target] for path in _PACKAGE.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -5,8 +5,9 @@ import itertools
 import re
 from typing import Any
 
-from rawmask._backends.jit import Real, Static, formulas, inline, inline_any
-from rawmask._problem.catalogue import COSINE, JENSEN_SHANNON, TRAITS, Formula
+from rawmask._backends.jit import Static, formulas, inline, inline_any
+from rawmask._backends.jit.kinds import Real
+from rawmask._problem.catalogue import COSINE, JENSEN_SHANNON, TRAITS, Variant
 
 _NOISE = ("During:", "File ", "Failed in", "TypingError: Failed in", "raised from", "^", "<source")
 _TRANSFORMS = [Static(f"teacher{x}", transform=x, transforms=bool(x)) for x in range(3)]
@@ -14,7 +15,7 @@ _user_numbers = itertools.count()
 
 
 @functools.cache
-def bind(formula: Formula) -> Static:
+def bind(formula: Variant) -> Static:
     """Its `function` takes the record's parameters as one tuple."""
     is_builtin, count = formula.function is None, len(formula.parameters)
     scalar: Any = (
@@ -23,14 +24,14 @@ def bind(formula: Formula) -> Static:
 
     @inline
     def builtin(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real, Real]:
-        """The loss, and its slopes by the input and by the `second_input`."""
+        """The loss, and its grads by the input and by the `second_input`."""
         found, real = scalar(x, y, *parameters[:count]), type(x)
         return real(found[0]), real(found[1]), real(found[-1] if len(found) > 2 else -found[1])
 
     @inline
     def users(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real, Real]:
-        loss, slope = scalar(x, y)
-        return type(x)(loss), type(x)(slope), type(x)(0)
+        loss, grad = scalar(x, y)
+        return type(x)(loss), type(x)(grad), type(x)(0)
 
     @inline
     def softmax(row: formulas.Row, parameters: tuple[Real, ...]) -> formulas.SoftmaxResult:
@@ -42,10 +43,9 @@ def bind(formula: Formula) -> Static:
         f"{name}_{''.join(str(int(x)) for x in traits.values())}",
         function=softmax if formula.kind != "pointwise" else builtin if is_builtin else users,
         is_builtin=is_builtin,
-        has_overlaps=formula.has_overlaps,
         transforms=bool(formula.transform),
-        folds_slopes=bool(formula.transform)
-        and not (formula.weighs_classes or formula.has_entropy),
+        folds_derivatives=bool(formula.transform)
+        and not (formula.weighs_classes or formula.planes),
         teacher=_TRANSFORMS[formula.teacher_transform],
         is_cosine=formula.pairing == COSINE,
         is_mixture=formula.pairing == JENSEN_SHANNON,
@@ -53,7 +53,7 @@ def bind(formula: Formula) -> Static:
     )
 
 
-def uncompilable(formula: Any, error: Exception) -> TypeError:
+def uncompilable(loss: str, error: Exception) -> TypeError:
     """For a user's function: one line in place of Numba's many, the innermost cause."""
     lines = [line.strip(" >") for line in str(error).splitlines()]
     causes = [
@@ -63,6 +63,6 @@ def uncompilable(formula: Any, error: Exception) -> TypeError:
     ]
     cause = (causes or lines or [type(error).__name__])[-1].removeprefix("TypingError: ")[:200]
     return TypeError(
-        f"pointwise_loss: Numba cannot compile {formula.loss}: {cause.rstrip('.:')}. It must use "
+        f"pointwise_loss: Numba cannot compile {loss}: {cause.rstrip('.:')}. It must use "
         "only scalar arithmetic and `math`, and return (loss, d loss / d input)."
     )

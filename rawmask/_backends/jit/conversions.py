@@ -2,8 +2,9 @@
 
 from numba import float32, uint16, uint32
 
-from rawmask._backends.jit import Real, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import bit_cast
+from rawmask._backends.jit.kinds import Real
 
 
 @inline

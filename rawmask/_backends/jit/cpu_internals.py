@@ -27,14 +27,15 @@ from numba.core import (
 from numba.core import ir as numba_ir
 from numba.core.analysis import dead_branch_prune
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
+from numba.core.compiler import Compiler, CompileResult, StateDict
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.targetconfig import ConfigStack
+from numba.core.typing import Signature
 
 compiler_lock = global_compiler_lock
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_keep_alive: list[Any] = []
+_keep_alive: list[object] = []
 _signatures: dict[Any, Any] = {}
 
 
@@ -42,7 +43,7 @@ def processor_features() -> str:
     return cpu_target.target_context.codegen().magic_tuple()[2]
 
 
-def _decide_traits(state: Any) -> None:
+def _decide_traits(state: StateDict) -> None:
     """What `if constexpr` does: a branch that a `Static`'s flag rules out is not compiled."""
     code, arguments = state.func_ir, zip(state.func_ir.arg_names, state.args, strict=False)
     statics = {name: x.pymod for name, x in arguments if isinstance(x, numba.types.Module)}
@@ -66,7 +67,9 @@ class _RememberedTyping:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.context, name)
 
-    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+    def resolve_function_type(
+        self, function: numba.types.Callable, arguments: Any, keywords: Any
+    ) -> Any:
         key = function, tuple(arguments), *dict(keywords).items()
         if key not in _signatures:
             signature = self.context.resolve_function_type(function, arguments, keywords)
@@ -79,7 +82,7 @@ class _RememberedTyping:
         return signature
 
 
-def _infer_types(state: Any) -> None:
+def _infer_types(state: StateDict) -> None:
     """In SSA form, so that a name may change its type. No variable's lifetime matters here."""
     context, code = state.typingctx, ssa.reconstruct_ssa(state.func_ir)
     code._definitions = ir_utils.build_definitions(code.blocks)
@@ -93,14 +96,16 @@ def _infer_types(state: Any) -> None:
 class _ShortLowering(lowering.Lower):
     """Less IR for the same program, which has no reference counts and no range that counts down."""
 
-    def storevar(self, value: Any, name: str, argidx: int | None = None) -> None:
+    def storevar(self, value: ir.Value, name: str, argidx: int | None = None) -> None:
         self._alloca_var(name, self.typeof(name))
         if name in self._singly_assigned_vars:
             self._blk_local_varmap[name] = value
         else:
             self.builder.store(value, self.getvar(name))
 
-    def lower_binop(self, result: Any, expression: Any, operation: Any) -> Any:
+    def lower_binop(
+        self, result: numba.types.Type, expression: numba_ir.Expr, operation: Any
+    ) -> ir.Value:
         signature = self.fndesc.calltypes[expression]
         if not all(x in numba.types.number_domain for x in signature.args):
             return super().lower_binop(result, expression, operation)
@@ -108,7 +113,7 @@ class _ShortLowering(lowering.Lower):
         value = self.context.get_function(operation, signature)(self.builder, operands)
         return self.context.cast(self.builder, value, signature.return_type, result)
 
-    def lower_expr(self, result: Any, expression: Any) -> Any:
+    def lower_expr(self, result: numba.types.Type, expression: numba_ir.Expr) -> ir.Value:
         """`for i in range(start, stop, step)` as `for (i = start; i < stop; i += step)`."""
         builder, kind = self.builder, expression.op
         if kind not in ("getiter", "iternext", "pair_first", "pair_second"):
@@ -135,13 +140,13 @@ class _OptimisedOnce(JITCodeLibrary):
     """Numba's two earlier rounds serve reference counting, of which these kernels have none."""
 
     # Unrolling the loops that take a vector loop's leftovers would only add to the compile time.
-    hints: tuple[list[Any], ...] = (["llvm.loop.unroll.runtime.disable"],)
+    hints: tuple[list[object], ...] = (["llvm.loop.unroll.runtime.disable"],)
 
-    def add_ir_module(self, module: Any) -> None:
+    def add_ir_module(self, module: ir.Module) -> None:
         """What `#pragma clang loop` does: hints on each loop's way back."""
         hints = [module.add_metadata(hint) for hint in self.hints]
         for function in module.functions:
-            earlier: dict[Any, Any] = {}
+            earlier: dict[ir.Block, ir.MDValue | None] = {}
             for block in function.blocks:
                 earlier[block] = None
                 for target in filter(earlier.__contains__, block.terminator.operands):
@@ -150,11 +155,11 @@ class _OptimisedOnce(JITCodeLibrary):
                     earlier[target] = block.terminator.metadata["llvm.loop"] = loop
         super().add_ir_module(module)
 
-    def add_linking_library(self, library: Any) -> None:
+    def add_linking_library(self, library: JITCodeLibrary) -> None:
         super().add_linking_library(library)
         self._linking_libraries += getattr(library, "callees", ())
 
-    def _optimize_functions(self, module: Any) -> None:
+    def _optimize_functions(self, module: ir.Module) -> None:
         module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
@@ -177,7 +182,7 @@ class LeanCompiler(Compiler):
 
     library_class = _OptimisedOnce
 
-    def compile_extra(self, function: Any) -> Any:
+    def compile_extra(self, function: Callable[..., object]) -> CompileResult:
         # Whatever NUMBA_DEBUGINFO says: the short lowering has no variables for it to describe.
         self.state.flags.debuginfo = self.state.flags.dbg_extend_lifetimes = False
         self.state.flags.dbg_optnone = False
@@ -186,7 +191,7 @@ class LeanCompiler(Compiler):
         self.state.library.enable_object_caching()
         return super().compile_extra(function)
 
-    def _compile_core(self) -> Any:
+    def _compile_core(self) -> CompileResult:
         with ConfigStack().enter(self.state.flags.copy()):
             for step in (
                 untyped_passes.TranslateByteCode().run_pass,
@@ -204,7 +209,7 @@ class LeanCompiler(Compiler):
 class HelperCompiler(LeanCompiler):
     library_class = _PlainIr
 
-    def compile_extra(self, function: Any) -> Any:
+    def compile_extra(self, function: Callable[..., object]) -> CompileResult:
         context = self.state.targetctx
         self.state.flags.no_compile = True
         result = super().compile_extra(function)
@@ -236,23 +241,23 @@ class _CheckedFile(caching.IndexDataCacheFile):
 
 
 class _Cache(caching.FunctionCache):
-    def __init__(self, function: Callable[..., Any], on_miss: Callable[[], None]) -> None:
+    def __init__(self, function: Callable[..., object], on_miss: Callable[[], None]) -> None:
         super().__init__(function)
         self._cache_file.__class__, self.on_miss = _CheckedFile, on_miss
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load_overload(self, signature: Signature, context: Any) -> Any:
         """Without Numba's `context.refresh()`, whose many imports only a compiler needs."""
         with contextlib.suppress(OSError):
             if found := self._load_overload(signature, context):
                 return found
         return self.on_miss()
 
-    def save_overload(self, signature: Any, result: Any) -> None:
+    def save_overload(self, signature: Signature, result: Any) -> None:
         with contextlib.suppress(OSError):  # the disk is full
             super().save_overload(signature, result)
 
 
-def _use_cache(compiler: Any, function: Callable[..., Any], on_miss: Callable[[], None]) -> None:
+def _use_cache(compiler: Any, function: Callable[..., object], on_miss: Callable[[], None]) -> None:
     _keep_alive.append(compiler)
     try:
         compiler._cache = _Cache(function, on_miss)
@@ -260,7 +265,12 @@ def _use_cache(compiler: Any, function: Callable[..., Any], on_miss: Callable[[]
         on_miss()
 
 
-def build(function: Any, signature: Any, is_cached: bool, on_miss: Callable[[], None]) -> Any:
+def build(
+    function: Callable[..., object],
+    signature: Signature,
+    is_cached: bool,
+    on_miss: Callable[[], None],
+) -> Any:
     """`function` in machine code, which releases the GIL."""
     options = {"nogil": True, "no_cfunc_wrapper": True, "pipeline_class": LeanCompiler}
     dispatcher = numba.njit(**_OPTIONS, **options)(function)
@@ -268,7 +278,9 @@ def build(function: Any, signature: Any, is_cached: bool, on_miss: Callable[[], 
     return dispatcher.compile(signature)
 
 
-def link(symbol: str, function: Any, signature: Any, on_miss: Callable[[], None]) -> None:
+def link(
+    symbol: str, function: Callable[..., object], signature: Signature, on_miss: Callable[[], None]
+) -> None:
     """Let compiled code call `function` as `symbol`."""
     arguments = signature.args, signature.return_type
     compiler = ccallback.CFunc(function, arguments, {}, dict(_OPTIONS), LeanCompiler)

@@ -4,17 +4,28 @@ The CPU's are in `cpu/vector_math.py`, and the GPU's in `numba_cuda/intrinsics.p
 """
 
 import math
+from typing import cast
 
 import numpy as np
 
-from rawmask._backends.jit import Real
+from rawmask._backends.jit.kinds import Real
+
+
+def constant(x: float) -> Real:
+    """A float32, which promotes no arithmetic."""
+    return cast(Real, np.float32(x))
+
 
 # In Numba, a bare 0.5, or even 2, would promote float32 arithmetic to float64.
-ZERO, HALF, ONE, TWO, INFINITY, NAN = map(np.float32, (0, 0.5, 1, 2, math.inf, math.nan))
+ZERO, HALF, ONE, TWO, INFINITY, NAN = map(constant, (0, 0.5, 1, 2, math.inf, math.nan))
 
 
 def exp(x: Real) -> Real:
-    """Only for x <= 0, or NaN."""
+    return math.exp(x)
+
+
+def exp_nonpositive(x: Real) -> Real:
+    """Faster, but only for x <= 0, or NaN. It may round a subnormal result to 0."""
     return math.exp(x)
 
 
@@ -31,5 +42,5 @@ def log1p_of_fraction(x: Real) -> Real:
     return math.log1p(x)
 
 
-def float16_value(bits: np.uint16) -> np.float32:
-    return np.float32(bits.view(np.float16))
+def float16_value(bits: int) -> Real:
+    return float(np.uint16(bits).view(np.float16))

@@ -1,24 +1,25 @@
 """The losses' mathematics, for both Numba targets. `formulas.cuh` has the same in C++.
 
 A formula is scalar code that never sees a mask, a reduction or a storage type. Its last arguments
-are its parameters, as the catalogue lists them. Use the typed constants: in Numba, a bare 0.5 makes
-float32 arithmetic float64.
+are its parameters, as the catalogue lists them. Use the typed constants and the functions of
+`elementary.py`: in Numba, a bare 0.5 makes float32 arithmetic float64.
 """
 
 from typing import NamedTuple
 
-from rawmask._backends.jit import Real, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.elementary import (
     HALF,
     INFINITY,
     ONE,
     TWO,
     ZERO,
-    exp,
+    exp_nonpositive,
     log,
     log1p,
     log1p_of_fraction,
 )
+from rawmask._backends.jit.kinds import Real
 
 
 @inline
@@ -30,7 +31,7 @@ def times(factor: Real, x: Real) -> Real:
 @inline
 def power(base: Real, exponent: Real) -> Real:
     """For a base from 0 to 1, and an exponent of 0 or more."""
-    return exp(times(exponent, log(base)))
+    return exp_nonpositive(times(exponent, log(base)))
 
 
 # Pointwise formulas: (input, target, *parameters) -> (loss, d loss / d input). A third
@@ -58,16 +59,16 @@ def absolute_error(x: Real, y: Real) -> tuple[Real, Real]:
 def huber(x: Real, y: Real, delta: Real) -> tuple[Real, Real]:
     """Quadratic within `delta` of the target, linear beyond."""
     error = x - y
-    slope = delta if error > delta else -delta if error < -delta else error
-    return slope * (error - HALF * slope), slope
+    grad = delta if error > delta else -delta if error < -delta else error
+    return grad * (error - HALF * grad), grad
 
 
 @inline
 def smooth_l1(x: Real, y: Real, beta: Real) -> tuple[Real, Real]:
     """Huber's loss over `beta`. For a `beta` of 0 it is the absolute error."""
     error = x - y
-    slope = error / beta if abs(error) < beta else absolute_error(x, y)[1]
-    return slope * (error - HALF * beta * slope), slope
+    grad = error / beta if abs(error) < beta else absolute_error(x, y)[1]
+    return grad * (error - HALF * beta * grad), grad
 
 
 @inline
@@ -75,9 +76,9 @@ def gaussian(x: Real, y: Real, var: Real, full: Real, eps: Real) -> tuple[Real, 
     """As in PyTorch, the gradient of `var` passes through its lower bound."""
     var, log_two_pi = eps if var < eps else var, type(x)(1.8378770664093453)
     precision = ONE / var
-    slope = (x - y) * precision
-    loss = HALF * (log(var) + (x - y) * slope + full * log_two_pi)
-    return loss, slope, HALF * (precision - slope * slope)
+    grad = (x - y) * precision
+    loss = HALF * (log(var) + (x - y) * grad + full * log_two_pi)
+    return loss, grad, HALF * (precision - grad * grad)
 
 
 @inline
@@ -97,7 +98,7 @@ def logistic(x: Real, y: Real, pos_weight: Real) -> tuple[Real, Real]:
     positive, negative = pos_weight * y, ONE - y
     # The weights of the answer that x leans to, and of the other, which costs |x| more.
     favoured, other = (negative, positive) if x < ZERO else (positive, negative)
-    odds = exp(-abs(x))
+    odds = exp_nonpositive(-abs(x))
     loss = (positive + negative) * log1p_of_fraction(odds) + times(other, abs(x))
     outward = (other - favoured * odds) / (ONE + odds)  # d loss / d |x|
     return loss, -outward if x < ZERO else outward
@@ -106,7 +107,7 @@ def logistic(x: Real, y: Real, pos_weight: Real) -> tuple[Real, Real]:
 @inline
 def sigmoids(x: Real) -> tuple[Real, Real, Real, Real]:
     """sigmoid(x), sigmoid(-x), and minus their logarithms, all accurate when saturated."""
-    odds = exp(-abs(x))
+    odds = exp_nonpositive(-abs(x))
     likely, excess = ONE / (ONE + odds), log1p_of_fraction(odds)
     if x < ZERO:
         return odds * likely, likely, excess - x, excess
@@ -119,13 +120,13 @@ def sigmoid_focal(x: Real, y: Real, alpha: Real, gamma: Real) -> tuple[Real, Rea
 
     A negative `alpha` means none.
     """
-    yes, no, cost_of_yes, cost_of_no = sigmoids(x)
-    entropy = times(y, cost_of_yes) + times(ONE - y, cost_of_no)
+    yes, no, nll_of_yes, nll_of_no = sigmoids(x)
+    entropy = times(y, nll_of_yes) + times(ONE - y, nll_of_no)
     miss = y * no + (ONE - y) * yes
     d_log_miss = ZERO if miss == ZERO else (ONE - TWO * y) * yes * no / miss
     factor = power(miss, gamma) * (ONE if alpha < ZERO else alpha * y + (ONE - alpha) * (ONE - y))
-    slope = (ONE - y) * yes - y * no + times(gamma * d_log_miss, entropy)
-    return factor * entropy, factor * slope
+    grad = (ONE - y) * yes - y * no + times(gamma * d_log_miss, entropy)
+    return factor * entropy, factor * grad
 
 
 # Softmax formulas: (row, *parameters) -> (loss, a, b, label_gradient), where the gradient of every
@@ -141,14 +142,13 @@ class Row(NamedTuple):
 
     p: Real  # the label's probability
     q: Real  # 1 - p, summed from the other classes, so it is accurate when tiny
-    surprise: Real  # -log p
+    nll: Real  # -log p
     log_sum_exp: Real
     label_weight: Real
     classes: Real
     # Only for formulas with `weighs_classes`:
     other_weight: Real  # the sum of weight[j] over the other classes
-    weighted_surprise: Real  # the sum of -weight[j] * log p[j]; for KL, less the target's entropy
-    mean_gap: Real  # only with `has_entropy`: the sum of p[j] * (the largest logit - x[j])
+    weighted_nll: Real  # the sum of -weight[j] * log p[j]; for KL, less the target's entropy
 
 
 SoftmaxResult = tuple[Real, Real, Real, Real]
@@ -156,16 +156,16 @@ SoftmaxResult = tuple[Real, Real, Real, Real]
 
 @inline
 def cross_entropy(row: Row, label_smoothing: Real, z_loss: Real) -> SoftmaxResult:
-    pull = z_loss * row.log_sum_exp  # d log_sum_exp / d x[j] is p[j]
-    loss = row.label_weight * (row.surprise + pull * row.log_sum_exp)
-    a = row.label_weight * (ONE + TWO * pull)
-    return loss, a, ZERO, row.label_weight * (TWO * pull * row.p - row.q)
+    z_term = z_loss * row.log_sum_exp  # d log_sum_exp / d x[j] is p[j]
+    loss = row.label_weight * (row.nll + z_term * row.log_sum_exp)
+    a = row.label_weight * (ONE + TWO * z_term)
+    return loss, a, ZERO, row.label_weight * (TWO * z_term * row.p - row.q)
 
 
 @inline
 def soft_cross_entropy(row: Row) -> SoftmaxResult:
     label_gradient = row.other_weight * row.p - row.label_weight * row.q
-    return row.weighted_surprise, row.label_weight + row.other_weight, -ONE, label_gradient
+    return row.weighted_nll, row.label_weight + row.other_weight, -ONE, label_gradient
 
 
 @inline
@@ -181,27 +181,26 @@ def smoothed_cross_entropy(row: Row, label_smoothing: Real, z_loss: Real) -> Sof
     """A blend of the label's cross-entropy with that of a uniform target, plus the z-loss."""
     hard, soft = (ONE - label_smoothing) * row.label_weight, label_smoothing / row.classes
     soft_loss, soft_a, _, soft_label_gradient = soft_cross_entropy(row)
-    pull = row.label_weight * z_loss * row.log_sum_exp
-    loss = times(hard, row.surprise) + soft * soft_loss + pull * row.log_sum_exp
-    label_gradient = soft * soft_label_gradient - hard * row.q + TWO * pull * row.p
-    return loss, hard + soft * soft_a + TWO * pull, -soft, label_gradient
+    z_term = row.label_weight * z_loss * row.log_sum_exp
+    loss = times(hard, row.nll) + soft * soft_loss + z_term * row.log_sum_exp
+    label_gradient = soft * soft_label_gradient - hard * row.q + TWO * z_term * row.p
+    return loss, hard + soft * soft_a + TWO * z_term, -soft, label_gradient
 
 
 @inline
 def focal(row: Row, gamma: Real) -> SoftmaxResult:
-    """The gradient is cross-entropy's, times `a` = d loss / d surprise."""
+    """The gradient is cross-entropy's, times `a` = d loss / d nll."""
     factor = row.label_weight * power(row.q, gamma)
-    ratio = ONE if row.q == ZERO else times(row.p, row.surprise) / row.q  # 1 is the limit
+    ratio = ONE if row.q == ZERO else times(row.p, row.nll) / row.q  # 1 is the limit
     a = factor * (ONE + gamma * ratio)
-    return factor * row.surprise, a, ZERO, -a * row.q
+    return factor * row.nll, a, ZERO, -a * row.q
 
 
 @inline
 def likelihood(row: Row) -> SoftmaxResult:
-    return row.label_weight * row.surprise, ZERO, ZERO, -row.label_weight
+    return row.label_weight * row.nll, ZERO, ZERO, -row.label_weight
 
 
 @inline
-def token_stats(row: Row) -> SoftmaxResult:
-    """Its gradient depends on three upstreams, so this gives what `with_gain` needs for them."""
-    return -row.surprise, ONE, row.mean_gap, row.q / row.p
+def log_likelihood(row: Row) -> SoftmaxResult:
+    return -row.nll, -ONE, ZERO, row.q

@@ -1,9 +1,12 @@
 """Raw memory and bit casts, which Numba does not offer by itself. These serve both targets."""
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numba
 from llvmlite import ir
+from llvmlite.ir import Value
 from numba import types
 from numba.extending import intrinsic
 
@@ -12,74 +15,92 @@ from rawmask._problem import record as _record
 CALL, OPERAND, SUMMARY, PARTIAL = map(
     numba.from_dtype, (_record.CALL, _record.OPERAND, _record.SUMMARY, _record.PARTIAL)
 )
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+Intrinsic = Callable[..., Any]  # its result's type follows from its arguments'
 
 
-def _from_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+class Code(NamedTuple):
+    """Where an intrinsic writes its LLVM instructions."""
+
+    context: Any
+    builder: ir.IRBuilder
+    arguments: tuple[types.Type, ...]  # their Numba types
+    result: ir.Type
 
 
-@intrinsic
-def pointer(typing: Any, address: Any, element: Any) -> Any:
+def emits(
+    signature_for: Callable[..., object], **options: bool
+) -> Callable[[Callable[..., Value | None]], Intrinsic]:
+    """Make an intrinsic of a function that writes its instructions.
+
+    `signature_for` maps the arguments' types to a signature, or to None if they do not fit.
+    """
+
+    def decorate(emit: Callable[..., Value | None]) -> Intrinsic:
+        def generate(context: Any, builder: ir.IRBuilder, found: Any, values: list[Value]) -> Value:
+            result = context.get_value_type(found.return_type)
+            value = emit(Code(context, builder, found.args, result), *values)
+            return context.get_dummy_value() if value is None else value
+
+        def define(typing: object, *arguments: types.Type) -> object:
+            signature = signature_for(*arguments)
+            return None if signature is None else (signature, generate)
+
+        define.__name__, vars(define)["__signature__"] = emit.__name__, inspect.signature(emit)
+        return intrinsic(**options)(define) if options else intrinsic(define)
+
+    return decorate
+
+
+def if_literal(number: types.Type, signature: object) -> object:
+    return signature if isinstance(number, types.IntegerLiteral) else None
+
+
+@emits(lambda address, element: types.CPointer(element.instance_type)(types.int64, element))
+def pointer(code: Code, address: Value, element: Value) -> Value:
     """An integer address as a pointer to numbers of type `element`."""
-    return types.CPointer(element.instance_type)(types.int64, element), _from_address
+    return code.builder.inttoptr(address, code.result)
 
 
-@intrinsic
-def record_at(typing: Any, address: Any, record: Any) -> Any:
-    return record.instance_type(types.int64, record), _from_address
+@emits(lambda address, record: record.instance_type(types.int64, record))
+def record_at(code: Code, address: Value, record: Value) -> Value:
+    return code.builder.inttoptr(address, code.result)
 
 
-@intrinsic
-def address_of(typing: Any, pointer: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(arguments[0], ir.IntType(64))
-
-    return types.int64(pointer), generate
+@emits(types.int64)
+def address_of(code: Code, pointer: Value) -> Value:
+    return code.builder.ptrtoint(pointer, I64)
 
 
-@intrinsic
-def advanced(typing: Any, pointer: Any, elements: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.gep(arguments[0], [arguments[1]])
-
-    return pointer(pointer, types.int64), generate
+@emits(lambda pointer, elements: pointer(pointer, types.int64))
+def advanced(code: Code, pointer: Value, elements: Value) -> Value:
+    return code.builder.gep(pointer, [elements])
 
 
-@intrinsic(prefer_literal=True)
-def local_array(typing: Any, element: Any, length: Any) -> Any:
+@emits(lambda x, n: if_literal(n, types.CPointer(x.instance_type)(x, n)), prefer_literal=True)
+def local_array(code: Code, element: Value, length: Value) -> Value:
     """Room for a constant number of elements: on the stack, or in a GPU's registers.
 
     As in C, it ends with the function that asks for it, which must not return it.
     """
-    if not isinstance(length, types.IntegerLiteral):
-        return None
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        element_type = context.get_value_type(element.instance_type)
-        with builder.goto_entry_block():
-            room = builder.alloca(element_type, size=length.literal_value)
-        room.align = 64  # a cache line, so that no vector straddles two
-        return room
-
-    return types.CPointer(element.instance_type)(element, length), generate
+    element_type = code.context.get_value_type(code.arguments[0].instance_type)
+    with code.builder.goto_entry_block():
+        room = code.builder.alloca(element_type, size=code.arguments[1].literal_value)
+    room.align = 64  # a cache line, so that no vector straddles two
+    return room
 
 
-@intrinsic
-def is_float32(typing: Any, real: Any) -> Any:
-    answer = real.instance_type == types.float32
-    return types.boolean(real), lambda context, *_: context.get_constant(types.boolean, answer)
+@emits(types.boolean)
+def is_float32(code: Code, real: Value) -> Value:
+    return code.result(code.arguments[0].instance_type == types.float32)
 
 
-@intrinsic
-def bit_cast(typing: Any, value: Any, target: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
-
-    return target.instance_type(value, target), generate
+@emits(lambda value, target: target.instance_type(value, target))
+def bit_cast(code: Code, value: Value, target: Value) -> Value:
+    return code.builder.bitcast(value, code.result)
 
 
-@intrinsic
-def quotient(typing: Any, a: Any, b: Any) -> Any:
+@emits(lambda *_: types.int64(types.int64, types.int64))
+def quotient(code: Code, a: Value, b: Value) -> Value:
     """`a // b` for non-negative numbers, without Python's corrections for signs."""
-    signature = types.int64(types.int64, types.int64)
-    return signature, lambda context, builder, signature, arguments: builder.udiv(*arguments)
+    return code.builder.udiv(a, b)

@@ -1,24 +1,24 @@
 """The one place where a stored number becomes a logit, for both Numba targets."""
 
-from typing import Any
-
-from rawmask._backends.jit import Real, Record, inline
-from rawmask._backends.jit.elementary import INFINITY, ONE, TWO, ZERO, exp
+from rawmask._backends.jit import inline
+from rawmask._backends.jit.elementary import INFINITY, ONE, TWO, ZERO, exp_nonpositive
 from rawmask._backends.jit.intrinsics import is_float32
+from rawmask._backends.jit.kinds import Real, RealType, Traits
 from rawmask._problem.catalogue import SCALED
+from rawmask._problem.record import CallRecord
 
 Transform = tuple[Real, Real]  # `inner` and `outer`
 
 
 @inline
-def transform_of(call: Record, real: Any) -> Transform:
+def transform_of(call: CallRecord, real: RealType) -> Transform:
     if is_float32(real):
         return real(call.transform32[0]), real(call.transform32[1])
     return real(call.transform[0]), real(call.transform[1])
 
 
 @inline
-def teachers_transform(call: Record, real: Any) -> Transform:
+def teachers_transform(call: CallRecord, real: RealType) -> Transform:
     if is_float32(real):
         return real(call.transform32[2]), real(call.transform32[3])
     return real(call.transform[2]), real(call.transform[3])
@@ -27,7 +27,7 @@ def teachers_transform(call: Record, real: Any) -> Transform:
 @inline
 def _tanh(y: Real) -> tuple[Real, Real]:
     """With its derivative, which `1 - tanh**2` would lose where the tangent saturates."""
-    real, small = type(y), exp(-TWO * abs(y))
+    real, small = type(y), exp_nonpositive(-TWO * abs(y))
     share, square = ONE / (ONE + small), y * y
     far = (ONE - small) * share  # near 0 this cancels, and the Taylor series takes over
     series = real(-17 / 315) + square * real(62 / 2835)
@@ -37,12 +37,12 @@ def _tanh(y: Real) -> tuple[Real, Real]:
 
 
 @inline
-def logit_of(stored: Real, transform: Transform, formula: Any) -> tuple[Real, Real]:
-    """Its value, and its slope: d value / d stored. A stored -inf stays -inf."""
+def logit_of(stored: Real, transform: Transform, formula: Traits) -> tuple[Real, Real]:
+    """Its value, and its derivative: d value / d stored. A stored -inf stays -inf."""
     if not formula.transforms:
         return stored, type(stored)(1)
     inner, outer = transform
     if formula.transform == SCALED:
         return inner * stored, inner
-    tangent, slope = _tanh(inner * stored)
-    return stored if stored == -INFINITY else outer * tangent, outer * inner * slope
+    tangent, derivative = _tanh(inner * stored)
+    return stored if stored == -INFINITY else outer * tangent, outer * inner * derivative

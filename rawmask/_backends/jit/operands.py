@@ -1,18 +1,25 @@
 """Reading one element of an operand whose type is known only at run time."""
 
-from typing import Any
-
 from numba import float32, float64, int64, uint8, uint16, uint32, uint64
 
-from rawmask._backends.jit import Real, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.conversions import bfloat16_value
 from rawmask._backends.jit.elementary import float16_value
 from rawmask._backends.jit.intrinsics import bit_cast, is_float32, pointer, quotient
-from rawmask._problem.record import BFLOAT16, FLOAT16, FLOAT32, SIGNED, UNSIGNED
+from rawmask._backends.jit.kinds import Real, RealType, Traits
+from rawmask._problem.record import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    SIGNED,
+    UNSIGNED,
+    CallRecord,
+    Operand,
+)
 
 
 @inline
-def locate(operand: Record, position: int) -> int:
+def locate(operand: Operand, position: int) -> int:
     """The address of `position`. A contiguous operand has one axis, and needs no division."""
     address, axis = operand.address, operand.axes - 1
     while axis > 0:
@@ -23,7 +30,7 @@ def locate(operand: Record, position: int) -> int:
 
 
 @inline
-def load_bits(operand: Record, address: int) -> int:
+def load_bits(operand: Operand, address: int) -> int:
     if operand.itemsize == 1:
         return uint64(pointer(address, uint8)[0])
     if operand.itemsize == 2:
@@ -34,12 +41,12 @@ def load_bits(operand: Record, address: int) -> int:
 
 
 @inline
-def as_integer(operand: Record, bits: int) -> int:
+def as_integer(operand: Operand, bits: int) -> int:
     return int64((bits ^ operand.sign) - operand.sign)  # extends the sign
 
 
 @inline
-def as_real(operand: Record, bits: int, real: Any) -> Real:
+def as_real(operand: Operand, bits: int, real: RealType) -> Real:
     if operand.kind == FLOAT32:
         return real(bit_cast(uint32(bits), float32))
     if operand.kind == BFLOAT16:
@@ -54,19 +61,19 @@ def as_real(operand: Record, bits: int, real: Any) -> Real:
 
 
 @inline
-def load_real(operand: Record, address: int, real: Any) -> Real:
+def load_real(operand: Operand, address: int, real: RealType) -> Real:
     return as_real(operand, load_bits(operand, address), real)
 
 
 @inline
-def real_or(operand: Record, position: int, default: Real) -> Real:
+def real_or(operand: Operand, position: int, default: Real) -> Real:
     if operand.address == 0:
         return default
     return load_real(operand, locate(operand, position), type(default))
 
 
 @inline
-def parameters_of(call: Record, real: Any) -> tuple[Real, ...]:
+def parameters_of(call: CallRecord, real: RealType) -> tuple[Real, ...]:
     if is_float32(real):
         narrow = call.parameters32
         return real(narrow[0]), real(narrow[1]), real(narrow[2]), real(narrow[3])
@@ -75,7 +82,7 @@ def parameters_of(call: Record, real: Any) -> tuple[Real, ...]:
 
 
 @inline
-def class_weight_of(call: Record, label: int, real: Any) -> Real:
+def class_weight_of(call: CallRecord, label: int, real: RealType) -> Real:
     weights = call.class_weight
     if weights.address == 0:
         return real(1)
@@ -83,38 +90,38 @@ def class_weight_of(call: Record, label: int, real: Any) -> Real:
 
 
 @inline
-def is_zero(operand: Record, bits: int) -> bool:
+def is_zero(operand: Operand, bits: int) -> bool:
     return (bits & ~operand.sign if operand.kind > SIGNED else bits) == uint64(0)
 
 
 @inline
-def allows(mask: Record, flags: int, j: int) -> bool:
+def allows(mask: Operand, flags: int, j: int) -> bool:
     """`flags` is the address of a row of the class mask."""
     return not is_zero(mask, load_bits(mask, flags + j * mask.step))
 
 
 @inline
-def sequence_scale(call: Record, position: int, real: Any) -> Real:
+def sequence_scale(call: CallRecord, position: int, real: RealType) -> Real:
     if call.sequence_scales == 0:
         return real(1)
     return real(pointer(call.sequence_scales, float64)[quotient(position, call.sequence_length)])
 
 
 @inline
-def index_of(call: Record, position: int) -> int:
+def index_of(call: CallRecord, position: int) -> int:
     """Its place in the table."""
     run = quotient(position, call.index_run)
     return run - quotient(run, call.indices) * call.indices
 
 
 @inline
-def row_weight(call: Record, row: int, real: Any) -> Real:
+def row_weight(call: CallRecord, row: int, real: RealType) -> Real:
     """What a row's loss is multiplied by in the total."""
     return real_or(call.sample_weight, row, real(1)) * sequence_scale(call, row, real)
 
 
 @inline
-def is_outside_domain(formula: Any, x: Real, y: Real, first: Real) -> bool:
+def is_outside_domain(formula: Traits, x: Real, y: Real, first: Real) -> bool:
     zero, one = type(x)(0), type(x)(1)
     bad_input = formula.unit_input & ((x < zero) | (x > one))
     return (

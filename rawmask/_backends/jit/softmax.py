@@ -1,92 +1,105 @@
 """From a row's statistics to its loss and gradient: the part of a softmax loop that runs once."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rawmask._backends.jit import Real, Record, inline
-from rawmask._backends.jit.elementary import ONE, ZERO, exp, log, log1p
+from rawmask._backends.jit import inline
+from rawmask._backends.jit.elementary import ONE, ZERO, exp_nonpositive, log, log1p
 from rawmask._backends.jit.formulas import Row, times
 from rawmask._backends.jit.intrinsics import advanced, pointer
+from rawmask._backends.jit.kinds import Real, RealType, Traits
 from rawmask._backends.jit.operands import load_real, locate, parameters_of
-from rawmask._problem.record import CORRECT, INCORRECT, SLOPE_FIELDS
+from rawmask._problem.record import CORRECT, INCORRECT, SAVED_FIELDS, CallRecord
 
 
 class Statistics(NamedTuple):
-    """What one pass over a row finds. `gap[j]` is `maximum - x[j]`."""
+    """What one pass over a row finds. `below_max[j]` is `maximum - x[j]`."""
 
     maximum: Real
     label_logit: Real
-    others: Real  # the sum of exp(-gap[j]) without the label, which would round the rest away
+    others: Real  # the sum of exp(-below_max[j]) without the label, which would round the rest away
     label_weight: Real
     other_weight: Real
-    weighted_gaps: Real  # the sum of `weighted_gap`; for an entropy, of `others` terms times gaps
+    below_max_sum: (
+        Real  # of `weighted_below_max`; for an entropy, of the `others` times `below_max`
+    )
 
 
-class Slope(NamedTuple):
-    """A row's gradient: `label` at the label, else `a * exp(x[j] - maximum) + b * weight[j]`.
+# What a row's gradient needs of the forward pass: four numbers, and no probability.
+# `evaluate_row` makes them, and `row_gradient` takes them apart.
+Saved = tuple[Real, Real, Real, Real]
 
-    With an entropy, every class gets `b * exp(-gap[j]) * gap[j]`, the label too.
+
+class RowGradient(NamedTuple):
+    """A row's gradient is `at_label` at the label, and elsewhere `per_term * term[j] + per_weight *
+    weight[j]`, with `term[j] = exp(x[j] - maximum)`.
     """
 
     maximum: Real
-    a: Real
-    b: Real
-    label: Real
+    per_term: Real
+    per_weight: Real
+    at_label: Real
+    per_moment: Real  # an entropy adds `per_moment * term[j] * below_max[j]`, at the label too
 
 
 @inline
-def weighted_gap(weight: Real, gap: Real, formula: Any) -> Real:
+def weighted_below_max(weight: Real, below_max: Real, formula: Traits) -> Real:
     if formula.subtracts_entropy:
-        gap += log(weight) if weight > ZERO else ZERO
-    return times(weight, gap)
+        below_max += log(weight) if weight > ZERO else ZERO
+    return times(weight, below_max)
 
 
 @inline
-def describe_row(found: Statistics, classes: int, formula: Any) -> tuple[Row, Real, Real]:
-    """With the logarithm and the reciprocal of the exponentials' sum."""
+def describe_row(found: Statistics, classes: int, formula: Traits) -> tuple[Row, Real, Real, Real]:
+    """With the logarithm and the reciprocal of the terms' sum, and the mean `below_max`."""
     real = type(found.maximum)
-    gap = found.maximum - found.label_logit
-    own = exp(-gap)
+    below_max = found.maximum - found.label_logit
+    own = exp_nonpositive(-below_max)
     log_sum = log1p(found.others + (own - ONE))  # exact in `others` when the label is the maximum
-    reciprocal, mean_gap = ONE / (found.others + own), real(0)
+    reciprocal, mean_below_max = ONE / (found.others + own), real(0)
     if formula.picks_label:
         log_sum = real(0)
     if formula.has_entropy:
-        mean_gap = (found.weighted_gaps + times(own, gap)) * reciprocal
+        mean_below_max = (found.below_max_sum + times(own, below_max)) * reciprocal
     row = Row(
         own * reciprocal,
         min(found.others * reciprocal, ONE),
-        gap + log_sum,
+        below_max + log_sum,
         found.maximum + log_sum,
         found.label_weight,
         real(classes),
         found.other_weight,
-        found.weighted_gaps + (found.label_weight + found.other_weight) * log_sum,
-        mean_gap,
+        found.below_max_sum + (found.label_weight + found.other_weight) * log_sum,
     )
-    return row, log_sum, reciprocal
+    return row, log_sum, reciprocal, mean_below_max
 
 
 @inline
-def evaluate_row(call: Record, formula: Any, found: Statistics, classes: int) -> tuple[Real, Slope]:
+def evaluate_row(
+    call: CallRecord, formula: Traits, found: Statistics, classes: int
+) -> tuple[Real, Saved]:
     """`classes` is the number that are allowed."""
     real = type(found.maximum)
-    row, _, reciprocal = describe_row(found, classes, formula)
-    loss, a, b, label = formula.function(row, parameters_of(call, real))
-    return loss, Slope(found.maximum, a * reciprocal, real(b), label)
+    row, _, reciprocal, mean_below_max = describe_row(found, classes, formula)
+    loss, a, b, at_label = formula.function(row, parameters_of(call, real))
+    if formula.has_entropy:
+        return loss, (found.maximum, reciprocal, mean_below_max, row.q / row.p)
+    return loss, (found.maximum, a * reciprocal, real(b), at_label)
 
 
 @inline
-def write_stats(call: Record, row: int, found: Statistics, is_first: bool, formula: Any) -> None:
+def write_stats(
+    call: CallRecord, row: int, found: Statistics, is_first: bool, formula: Traits
+) -> None:
     """The planes of STATS after the first. `is_first`: no earlier class ties with the label."""
-    described, log_sum, _ = describe_row(found, 0, formula)
+    described, log_sum, _, mean_below_max = describe_row(found, 0, formula)
     out, plane = advanced(pointer(call.values, type(log_sum)), row), call.positions
-    out[plane], out[2 * plane] = log_sum + described.mean_gap, described.log_sum_exp
+    out[plane], out[2 * plane] = log_sum + mean_below_max, described.log_sum_exp
     is_correct = found.label_logit == found.maximum and is_first and log_sum == log_sum
     out[3 * plane], out[4 * plane] = found.maximum, CORRECT if is_correct else INCORRECT
 
 
 @inline
-def fill_stats(call: Record, row: int, value: Real) -> None:
+def fill_stats(call: CallRecord, row: int, value: Real) -> None:
     """For a row that is masked, with 0, or bad, with NaN."""
     out = advanced(pointer(call.values, type(value)), row)
     for plane in range(1, 5):
@@ -94,28 +107,34 @@ def fill_stats(call: Record, row: int, value: Real) -> None:
 
 
 @inline
-def no_slope(real: Any) -> Slope:
-    """What is saved for a row that is not kept."""
-    return Slope(real(0), real(0), real(0), real(0))
+def nothing_saved(real: RealType) -> Saved:
+    """For a row that is not kept."""
+    return real(0), real(0), real(0), real(0)
 
 
 @inline
-def with_gain(call: Record, row: int, slope: Slope, gain: Real, formula: Any) -> Slope:
-    """`gain` is the product of the row's weight, the call's scale and the first upstream."""
-    maximum, a, b, label = slope
+def row_gradient(
+    call: CallRecord, row: int, saved: Saved, factor: Real, formula: Traits
+) -> RowGradient:
+    """`factor` is the product of the row's weight, the call's scale and the first upstream."""
+    upstream, real = call.upstream, type(factor)
     if not formula.has_entropy:
-        return Slope(maximum, a * gain, b * gain, label * gain)
-    # Here `a` is 1 / sum, `b` the mean gap, and `label` the odds against the label. The entropy's
-    # gradient is p[j] * (gap[j] - mean gap), and that of the log-sum-exp is p[j].
-    upstream, real = call.upstream, type(gain)
+        maximum, per_term, per_weight, at_label = saved
+        return RowGradient(
+            maximum, per_term * factor, per_weight * factor, at_label * factor, real(0)
+        )
+    # The entropy's gradient is p[j] * (below_max[j] - its mean), and the log-sum-exp's is p[j].
+    maximum, reciprocal, mean_below_max, odds = saved
     of_entropy = load_real(upstream, locate(upstream, row) + upstream.step, real)
-    of_p = load_real(upstream, locate(upstream, row) + 2 * upstream.step, real) - of_entropy * b
-    at_label = gain / (ONE + ONE / label) + of_p / (ONE + label)
-    return Slope(maximum, a * (of_p - gain), a * of_entropy, at_label)
+    of_sum = load_real(upstream, locate(upstream, row) + 2 * upstream.step, real)
+    of_p = of_sum - of_entropy * mean_below_max
+    at_label = factor / (ONE + ONE / odds) + of_p / (ONE + odds)
+    per_term, per_moment = reciprocal * (of_p - factor), reciprocal * of_entropy
+    return RowGradient(maximum, per_term, real(0), at_label, per_moment)
 
 
 @inline
-def target_adjustment(call: Record, j: int, classes: int, real: Any) -> tuple[Real, Real]:
+def target_adjustment(call: CallRecord, j: int, classes: int, real: RealType) -> tuple[Real, Real]:
     """PyTorch's class weight and label smoothing make a soft target `factor * target + offset`."""
     weights, smoothing = call.weight, parameters_of(call, real)[0]
     weight = (
@@ -131,12 +150,12 @@ def adjusted_target(target: Real, factor: Real, offset: Real) -> Real:
 
 
 @inline
-def save_slope(call: Record, row: int, slope: Slope) -> None:
-    saved, at = pointer(call.slopes, type(slope.a)), row * SLOPE_FIELDS
-    saved[at], saved[at + 1], saved[at + 2], saved[at + 3] = slope
+def save_row(call: CallRecord, row: int, saved: Saved) -> None:
+    out, at = pointer(call.saved_rows, type(saved[0])), row * SAVED_FIELDS
+    out[at], out[at + 1], out[at + 2], out[at + 3] = saved
 
 
 @inline
-def saved_slope(call: Record, row: int, real: Any) -> Slope:
-    saved, at = pointer(call.slopes, real), row * SLOPE_FIELDS
-    return Slope(saved[at], saved[at + 1], saved[at + 2], saved[at + 3])
+def saved_row(call: CallRecord, row: int, real: RealType) -> Saved:
+    saved, at = pointer(call.saved_rows, real), row * SAVED_FIELDS
+    return saved[at], saved[at + 1], saved[at + 2], saved[at + 3]

@@ -4,14 +4,14 @@ import math
 
 from numba import float32, float64
 
-from rawmask._backends.jit import Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import PARTIAL, SUMMARY, pointer, record_at
 from rawmask._backends.jit.operands import real_or
-from rawmask._problem.record import FLOAT64, PARTIAL_WORDS
+from rawmask._problem.record import FLOAT64, PARTIAL_WORDS, CallRecord, Partial
 
 
 @inline
-def partial_at(call: Record, index: int) -> Record:
+def partial_at(call: CallRecord, index: int) -> Partial:
     return record_at(call.partials + index * PARTIAL_WORDS * 8, PARTIAL)
 
 
@@ -21,24 +21,26 @@ def reciprocal_or_zero(x: float) -> float:
 
 
 @inline
-def close_sequence(call: Record, sequence: int, weight: float) -> float:
+def close_sequence(call: CallRecord, sequence: int, weight: float) -> float:
     """Store what turns a sequence's sum into its mean. Returns its share of the divisor."""
     pointer(call.sequence_scales, float64)[sequence] = reciprocal_or_zero(weight)
     return 1.0 if weight != 0 else 0.0
 
 
 @inline
-def _has_denominator(call: Record) -> bool:
+def _has_denominator(call: CallRecord) -> bool:
     return call.fixed_denominator >= 0 or call.denominator.address != 0
 
 
 @inline
-def _denominator_of(call: Record) -> float:
+def _denominator_of(call: CallRecord) -> float:
     return real_or(call.denominator, 0, call.fixed_denominator)
 
 
 @inline
-def mean_of(call: Record, total: float, weight: float, averages: int) -> tuple[float, float, float]:
+def mean_of(
+    call: CallRecord, total: float, weight: float, averages: int
+) -> tuple[float, float, float]:
     """The value, its divisor, and d value / d total."""
     divisor = _denominator_of(call) if _has_denominator(call) else weight
     if not averages:
@@ -48,7 +50,7 @@ def mean_of(call: Record, total: float, weight: float, averages: int) -> tuple[f
 
 
 @inline
-def write_summary(call: Record, total: float, weight: float, count: int, invalid: int) -> None:
+def write_summary(call: CallRecord, total: float, weight: float, count: int, invalid: int) -> None:
     total = math.nan if invalid else total
     value, divisor, scale = mean_of(call, total, weight, call.averages)
     summary = record_at(call.summary, SUMMARY)
@@ -61,7 +63,7 @@ def write_summary(call: Record, total: float, weight: float, count: int, invalid
 
 
 @inline
-def gradient_scale(call: Record) -> float:
+def gradient_scale(call: CallRecord) -> float:
     """What every position's gradient is multiplied by, besides its weight and its upstream.
 
     A mean's divisor is given, or is the number of positions, or was counted by an earlier pass.

@@ -6,16 +6,15 @@ from importlib.util import find_spec
 import numpy as np
 
 from rawmask._arrays.device import INSTALL_ADVICE, Program
-from rawmask._arrays.errors import BackendError
+from rawmask._arrays.errors import BackendError, Keyword, Message
 from rawmask._backends.gpu.plan import Kernel
 from rawmask._backends.jit import refuse_switches
 
 
 def load_compiler() -> Callable[[Kernel, int], Program]:
     if find_spec("numba_cuda") is None:
-        raise BackendError(
-            f"backend='numba-cuda' needs numba-cuda, which is not installed. {INSTALL_ADVICE}"
-        )
+        missing = " needs numba-cuda, which is not installed. "
+        raise BackendError(Message(Keyword("backend", "numba-cuda"), missing, INSTALL_ADVICE))
     refuse_switches("numba-cuda", "DISABLE_JIT", "ENABLE_CUDASIM")
     # numba-cuda 0.30 looks this alias up whenever it compiles; NumPy 2.5 removed it.
     vars(np).setdefault("row_stack", lambda *arguments, **options: np.vstack(*arguments, **options))

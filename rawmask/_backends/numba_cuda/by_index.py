@@ -1,14 +1,15 @@
 """Sums for each index of one axis of the positions: for `by_axis`, and Dice with a sigmoid."""
 
-from typing import Any
+from collections.abc import Callable
 
 from numba import cuda, float64, int64
 
-from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit import inline
+from rawmask._backends.jit.dice import sigmoid_gradient, sigmoid_terms
 from rawmask._backends.jit.elementary import NAN
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer, quotient
+from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.operands import as_real, index_of, locate
-from rawmask._backends.jit.overlaps import sigmoid_gradient, sigmoid_terms
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
 from rawmask._backends.numba_cuda.reduce import add, group_reduce
 from rawmask._backends.numba_cuda.row_passes import lane_of
@@ -19,21 +20,24 @@ from rawmask._problem.record import (
     BAD_DATA,
     COUNT,
     CROSS_ENTROPY,
+    DICE_FIELDS,
     DROPPED,
     FN,
     FP,
     INDEX_FIELDS,
     KEPT,
     KEPT_WEIGHT,
-    OVERLAPS,
     TOTAL,
     TP,
     WEIGHT,
+    CallRecord,
 )
 
 
 @inline
-def _sum_by_index(call: Record, add_terms: Any, fields: int, storage: Any) -> Sums:
+def _sum_by_index(
+    call: CallRecord, add_terms: Callable[..., int], fields: int, storage: Storage
+) -> Sums:
     """A group of lanes takes one piece of one index's positions, and leaves its sums in a table.
 
     Neighbouring groups have neighbouring indices, so the last axis is read in order too.
@@ -44,7 +48,7 @@ def _sum_by_index(call: Record, add_terms: Any, fields: int, storage: Any) -> Su
         call.samples * call.pieces * indices,
         quotient(cuda.blockDim.x, group),
     )
-    sums, first, kept, invalid = local_array(float64, OVERLAPS), cuda.blockIdx.x * groups, 0, 0
+    sums, first, kept, invalid = local_array(float64, DICE_FIELDS), cuda.blockIdx.x * groups, 0, 0
     while first < items:
         item = first + quotient(cuda.threadIdx.x, group)
         part = quotient(item, indices)
@@ -69,7 +73,7 @@ def _sum_by_index(call: Record, add_terms: Any, fields: int, storage: Any) -> Su
 
 
 @inline
-def _add_value(call: Record, position: int, sums: Pointer, storage: Any) -> int:
+def _add_value(call: CallRecord, position: int, sums: Pointer, storage: Storage) -> int:
     if call.values:
         sums[TOTAL] += pointer(call.values, storage.real)[position]
     if not call.is_counted:
@@ -80,13 +84,13 @@ def _add_value(call: Record, position: int, sums: Pointer, storage: Any) -> int:
 
 
 @inline
-def by_index(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
+def by_index(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
     """This reads no input: the loss's own kernel has left each position's value."""
     _sum_by_index(call, _add_value, INDEX_FIELDS, storage)
 
 
 @inline
-def _element_at(call: Record, position: int, storage: Any) -> tuple[int, Real, Real, Real]:
+def _element_at(call: CallRecord, position: int, storage: Storage) -> tuple[int, Real, Real, Real]:
     """Its state, logit, target and weight. Bad data has a weight of NaN."""
     real, selection = storage.real, select(call, position, True)
     y = as_real(call.target, selection.target, real)
@@ -103,7 +107,7 @@ def _element_at(call: Record, position: int, storage: Any) -> tuple[int, Real, R
 
 
 @inline
-def _add_overlaps(call: Record, position: int, sums: Pointer, storage: Any) -> int:
+def _add_sums(call: CallRecord, position: int, sums: Pointer, storage: Storage) -> int:
     state, x, y, weight = _element_at(call, position, storage)
     tp, fp, fn, cost = sigmoid_terms(x, y)
     sums[TP] += weight * tp
@@ -115,18 +119,18 @@ def _add_overlaps(call: Record, position: int, sums: Pointer, storage: Any) -> i
 
 
 @inline
-def sigmoid_dice(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
-    """The first pass adds up each class's overlaps. The second gets their gradients."""
+def sigmoid_dice(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
+    """The first pass adds up each class's TP, FP and FN. The second gets their gradients."""
     if not gradient:
-        finish(call, _sum_by_index(call, _add_overlaps, OVERLAPS, storage))
+        finish(call, _sum_by_index(call, _add_sums, DICE_FIELDS, storage))
         return
     position, n = int64(cuda.grid(1)), call.indices
     while position < call.positions:
         state, x, y, weight = _element_at(call, position, storage)
-        at = quotient(position, call.sequence_length) * OVERLAPS * n + index_of(call, position)
-        of = advanced(pointer(call.table, storage.real), at)
-        slope = sigmoid_gradient(x, y, of[TP * n], of[FP * n], of[FN * n], of[CROSS_ENTROPY * n])
+        at = quotient(position, call.sequence_length) * DICE_FIELDS * n + index_of(call, position)
+        of = advanced(pointer(call.table_gradient, storage.real), at)
+        grad = sigmoid_gradient(x, y, of[TP * n], of[FP * n], of[FN * n], of[CROSS_ENTROPY * n])
         store(
-            locate(call.gradient, position), weight if state == DROPPED else weight * slope, storage
+            locate(call.gradient, position), weight if state == DROPPED else weight * grad, storage
         )
         position += cuda.gridsize(1)

@@ -7,6 +7,7 @@ import contextlib
 import gzip
 import re
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import numba
@@ -14,14 +15,15 @@ import numba_cuda
 
 from rawmask._arrays.device import Program
 from rawmask._backends.gpu.plan import Kernel, max_threads
-from rawmask._backends.jit import Record, source_digest
+from rawmask._backends.jit import source_digest
 from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL
 from rawmask._backends.numba_cuda import by_index, count, dice, pairs, pointwise, rows, split_rows
 from rawmask._backends.numba_cuda.internals import CACHE_FOLDER, compile_ptx, pass_by_value
 from rawmask._backends.numba_cuda.storage import storage_for
+from rawmask._problem.record import CallRecord
 
-_LOOPS = {
+_LOOPS: dict[str, Callable[..., None]] = {
     "count": count.count,
     "pointwise": pointwise.pointwise,
     "by_index": by_index.by_index,
@@ -44,11 +46,15 @@ def build(kernel: Kernel, architecture: int) -> Program:
         try:
             return Program(name, "ptx", _compile(kernel, architecture, name))
         except Exception as error:  # Numba's errors have no common base
-            raise uncompilable(formula, error) from None
+            raise uncompilable(formula.loss, error) from None
 
     versions = f"{numba.__version__}-{numba_cuda.__version__}"
     folder = Path(numba.config.CACHE_DIR or CACHE_FOLDER, "rawmask")
-    path = folder / f"{source_digest()}-{versions}-{_toolkit()}" / f"{name}-sm{architecture}.ptx.gz"
+    path = (
+        folder
+        / f"{source_digest('cuda')}-{versions}-{_toolkit()}"
+        / f"{name}-sm{architecture}.ptx.gz"
+    )
     with contextlib.suppress(OSError, EOFError, zlib.error):  # or it is damaged
         if ptx := gzip.decompress(path.read_bytes()).decode():
             return Program(name, "ptx", ptx)
@@ -74,7 +80,7 @@ def _compile(kernel: Kernel, architecture: int, name: str) -> str:
     )
     storage = storage_for(kernel.dtype, architecture)
 
-    def entry(call: Record) -> None:
+    def entry(call: CallRecord) -> None:
         pass_by_value(call)
         loop(call, formula, storage, gradient)
 

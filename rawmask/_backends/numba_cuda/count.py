@@ -3,13 +3,12 @@
 It runs first when a mean's gradient needs the divisor, or `sequence_mean` each sequence's weight.
 """
 
-from typing import Any
-
 from numba import cuda, float64, int32, int64, uint32
 
 from rawmask._backends.gpu.plan import WARP
-from rawmask._backends.jit import Record, Static, inline
+from rawmask._backends.jit import Static, inline
 from rawmask._backends.jit.intrinsics import local_array, pointer
+from rawmask._backends.jit.kinds import Storage, Traits
 from rawmask._backends.jit.operands import locate, quotient
 from rawmask._backends.jit.summary import close_sequence
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words
@@ -22,6 +21,7 @@ from rawmask._backends.numba_cuda.summary import (
     plus,
     publish,
 )
+from rawmask._problem.record import CallRecord
 
 _SIXTEEN_BYTES = Static("bytes", word=uint32, words=4, bytes=16)
 
@@ -32,7 +32,7 @@ def _nonzero_bytes(word: int) -> int:
 
 
 @inline
-def _count_range(call: Record, begin: int, end: int, lane: int, own: Sums) -> Sums:
+def _count_range(call: CallRecord, begin: int, end: int, lane: int, own: Sums) -> Sums:
     """`own` with one lane's share of positions `begin` to `end`, whose weight replaces its own."""
     kept = 0
     if call.counts_in_vectors and not call.mask.address:  # nothing can drop a position
@@ -58,7 +58,7 @@ def _count_range(call: Record, begin: int, end: int, lane: int, own: Sums) -> Su
 
 
 @inline
-def count(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
+def count(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
     """A warp takes one piece of one sequence at a time. Without sequence_mean, all is one."""
     lane = cuda.laneid
     length, pieces, piece_length = call.sequence_length, call.counting_pieces, call.counting_chunk

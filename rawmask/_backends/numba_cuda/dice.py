@@ -1,50 +1,65 @@
-"""Dice with a softmax. One pass adds up each class's overlaps; the next gets their gradients.
+"""Dice with a softmax. One pass adds up each class's TP, FP and FN; the next gets their gradients.
 
 A block takes a tile of pixels, and a group of threads takes each pixel's softmax in shared memory.
 To add up, the threads change roles: each takes one class, over a slice of the tile's pixels.
 """
 
-from typing import Any
-
 from numba import cuda, float64, int32, int64
 
 from rawmask._backends.gpu.table_plan import PIXEL_REALS
-from rawmask._backends.jit import Pointer, Real, Record, inline
-from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, exp, log1p
+from rawmask._backends.jit import inline
+from rawmask._backends.jit.dice import softmax_gradient
+from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, exp_nonpositive, log1p
 from rawmask._backends.jit.intrinsics import advanced, pointer, quotient
+from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.operands import locate, row_weight
-from rawmask._backends.jit.overlaps import softmax_gradient
 from rawmask._backends.numba_cuda.intrinsics import row_caches
 from rawmask._backends.numba_cuda.reduce import add, group_reduce, maximum
 from rawmask._backends.numba_cuda.row_passes import lane_of
 from rawmask._backends.numba_cuda.selection import label_of
 from rawmask._backends.numba_cuda.storage import load, store
 from rawmask._backends.numba_cuda.summary import Sums, count_position, finish, plus
-from rawmask._problem.record import BAD, CROSS_ENTROPY, FN, FP, KEPT_WEIGHT, MASKED, OVERLAPS, TP
+from rawmask._problem.record import (
+    BAD,
+    CROSS_ENTROPY,
+    DICE_FIELDS,
+    FN,
+    FP,
+    KEPT_WEIGHT,
+    MASKED,
+    TP,
+    CallRecord,
+)
 
 # Shared memory holds PIXEL_REALS for each pixel, then its terms, and then the sums if they fit.
-# A pixel adds its FP times `term[j]` to each class, and its other OVERLAPS to its label.
-LABEL = OVERLAPS
+# A pixel adds its FP times `term[j]` to each class, and its other DICE_FIELDS to its label.
+LABEL = DICE_FIELDS
 
 
 @inline
-def _pixels(call: Record) -> int:
+def _pixels(call: CallRecord) -> int:
     return quotient(cuda.blockDim.x, call.group)
 
 
 @inline
-def _own_pixel(call: Record) -> int:
+def _own_pixel(call: CallRecord) -> int:
     return quotient(cuda.threadIdx.x, call.group)
 
 
 @inline
-def _terms_at(call: Record, pixel: int, storage: Any) -> int:
-    return row_caches() + _pixels(call) * PIXEL_REALS * storage.real_size + pixel * call.cache_bytes
+def _terms_at(call: CallRecord, pixel: int, storage: Storage) -> int:
+    return (
+        row_caches()
+        + _pixels(call) * PIXEL_REALS * storage.real_size
+        + pixel * call.group_cache_bytes
+    )
 
 
 @inline
-def _softmax_at(call: Record, row: int, label: int, of_fp: int, storage: Any) -> tuple[Real, ...]:
-    """1 / sum, the label's p, q and surprise, and the others' `p[j] * of_fp[j]`.
+def _softmax_at(
+    call: CallRecord, row: int, label: int, of_fp: int, storage: Storage
+) -> tuple[Real, ...]:
+    """1 / sum, the label's p, q and nll, and the others' `p[j] * of_fp[j]`.
 
     It leaves `exp(x[j] - maximum)` in the pixel's terms, and 0 at the label. The whole warp must
     call it. A pixel that is not kept reads nothing.
@@ -59,17 +74,19 @@ def _softmax_at(call: Record, row: int, label: int, of_fp: int, storage: Any) ->
         label_logit = x if j == label else label_logit
     top = group_reduce(top, group, maximum)
     for j in range(lane, classes, group):
-        terms[j] = term = exp(terms[j] - top)
+        terms[j] = term = exp_nonpositive(terms[j] - top)
         others, rest = others + term, rest + (term * pointer(of_fp, real)[j] if of_fp else rest)
     others, rest = group_reduce(others, group, add), group_reduce(rest, group, add)
-    gap = top - group_reduce(label_logit, group, add)
-    own = exp(-gap)
-    reciprocal, surprise = ONE / (others + own), gap + log1p(others + (own - ONE))
-    return reciprocal, own * reciprocal, others * reciprocal, surprise, rest * reciprocal
+    below_max = top - group_reduce(label_logit, group, add)
+    own = exp_nonpositive(-below_max)
+    reciprocal, nll = ONE / (others + own), below_max + log1p(others + (own - ONE))
+    return reciprocal, own * reciprocal, others * reciprocal, nll, rest * reciprocal
 
 
 @inline
-def _write_gradient(call: Record, row: int, end: int, label: int, table: int, storage: Any) -> None:
+def _write_gradient(
+    call: CallRecord, row: int, end: int, label: int, table: int, storage: Storage
+) -> None:
     real, n, out = storage.real, call.classes, locate(call.gradient, row)
     of, terms = pointer(table, real), pointer(_terms_at(call, _own_pixel(call), storage), real)
     of_fp = table + FP * n * storage.real_size
@@ -81,30 +98,30 @@ def _write_gradient(call: Record, row: int, end: int, label: int, table: int, st
     of_p, weight = of[TP * n + label] - of[FN * n + label], row_weight(call, row, real)
     offset, at_label = softmax_gradient(p, q, rest, of_p, of[CROSS_ENTROPY * n + label])
     for j in range(lane_of(call), n, call.group):
-        slope = at_label if j == label else terms[j] * reciprocal * (of[FP * n + j] + offset)
-        store(out + j * call.gradient.step, weight * slope, storage)
+        grad = at_label if j == label else terms[j] * reciprocal * (of[FP * n + j] + offset)
+        store(out + j * call.gradient.step, weight * grad, storage)
 
 
 @inline
-def _describe_pixel(call: Record, row: int, label: int, storage: Any) -> None:
+def _describe_pixel(call: CallRecord, row: int, label: int, storage: Storage) -> None:
     real, own = storage.real, _own_pixel(call)
-    reciprocal, p, q, surprise, _ = _softmax_at(call, row, label, 0, storage)
+    reciprocal, p, q, nll, _ = _softmax_at(call, row, label, 0, storage)
     if label >= 0:
         weight = row_weight(call, row, real)
     else:
-        weight, reciprocal, p, q, surprise = real(NAN if label == BAD else 0), ONE, ONE, ONE, ONE
+        weight, reciprocal, p, q, nll = real(NAN if label == BAD else 0), ONE, ONE, ONE, ONE
         for j in range(lane_of(call), call.classes, call.group):
             pointer(_terms_at(call, own, storage), real)[j] = 0
     if lane_of(call) == 0:
         pixel = advanced(pointer(row_caches(), real), own * PIXEL_REALS)
         pixel[TP], pixel[FP], pixel[FN] = weight * p, weight * reciprocal, weight * q
-        pixel[CROSS_ENTROPY], pixel[KEPT_WEIGHT] = weight * surprise, weight
+        pixel[CROSS_ENTROPY], pixel[KEPT_WEIGHT] = weight * nll, weight
         pixel[LABEL] = int32(max(label, 0))
 
 
 @inline
-def _add_tile(call: Record, sums: Pointer, storage: Any) -> None:
-    """`sums` has OVERLAPS fields of (slices, classes). Each entry belongs to one thread."""
+def _add_tile(call: CallRecord, sums: Pointer, storage: Storage) -> None:
+    """`sums` has DICE_FIELDS fields of (slices, classes). Each entry belongs to one thread."""
     real, n, slices = storage.real, call.classes, call.slices
     pixels = pointer(row_caches(), real)
     for entry in range(cuda.threadIdx.x, slices * n, cuda.blockDim.x):
@@ -114,23 +131,23 @@ def _add_tile(call: Record, sums: Pointer, storage: Any) -> None:
             total += pixels[i * PIXEL_REALS + FP] * term
         sums[FP * slices * n + entry] += total
     # The other fields take one addition for each pixel, so a thread takes all of a slice's classes.
-    for own in range(cuda.threadIdx.x, OVERLAPS * slices, cuda.blockDim.x):
-        first = quotient(own, OVERLAPS)
-        field = own - first * OVERLAPS
+    for own in range(cuda.threadIdx.x, DICE_FIELDS * slices, cuda.blockDim.x):
+        first = quotient(own, DICE_FIELDS)
+        field = own - first * DICE_FIELDS
         for i in range(first, 0 if field == FP else _pixels(call), slices):
             pixel = advanced(pixels, i * PIXEL_REALS)
             sums[(field * slices + first) * n + int32(pixel[LABEL])] += pixel[field]
 
 
 @inline
-def dice(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
+def dice(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
     n, length, thread, threads = (
         call.classes,
         call.sequence_length,
         cuda.threadIdx.x,
         cuda.blockDim.x,
     )
-    size, counted = OVERLAPS * n, Sums(0.0, 0.0, 0, 0)
+    size, counted = DICE_FIELDS * n, Sums(0.0, 0.0, 0, 0)
     for part in range(cuda.blockIdx.x, call.samples * call.pieces, cuda.gridDim.x):
         sample = quotient(part, call.pieces)  # of which this part is a piece
         begin = sample * length + (part - sample * call.pieces) * call.chunk
@@ -147,8 +164,8 @@ def dice(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
             row = start + _own_pixel(call)
             label = int64(label_of(call, row) if row < end else MASKED)
             if gradient:
-                slopes = call.table + sample * size * storage.real_size
-                _write_gradient(call, row, end, label, slopes, storage)
+                of = call.table_gradient + sample * size * storage.real_size
+                _write_gradient(call, row, end, label, of, storage)
                 continue
             if lane_of(call) == 0:
                 counted = plus(counted, count_position(call, row, label))

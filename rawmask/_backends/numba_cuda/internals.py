@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
 
 from llvmlite import ir
 from numba import cuda, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda import dispatcher
-from numba.extending import intrinsic
 from numba.misc.appdirs import user_cache_dir
+
+from rawmask._backends.jit.intrinsics import Code, emits
 
 CACHE_FOLDER = user_cache_dir("numba")
 
@@ -20,23 +20,18 @@ class _ByValue(ir.values.ArgumentAttributes):
     def __bool__(self) -> bool:
         return True
 
-    def _to_list(self, type: Any) -> list[str]:
+    def _to_list(self, type: ir.Type) -> list[str]:
         return ["byval", "align 8"]
 
 
-@intrinsic
-def pass_by_value(typing: Any, record: Any) -> Any:
+@emits(lambda record: types.void(record))
+def pass_by_value(code: Code, record: ir.Value) -> None:
     """Give a kernel's one record parameter the layout of a C struct, in place of a pointer."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.function.args[-1].attributes = _ByValue()
-        return context.get_dummy_value()
-
-    return types.void(record), generate
+    code.builder.function.args[-1].attributes = _ByValue()
 
 
 def compile_ptx(
-    kernel: Callable[..., None], signature: Any, architecture: int, threads: int
+    kernel: Callable[..., None], signature: tuple[types.Type, ...], architecture: int, threads: int
 ) -> str:
     """Without a driver, which Numba would ask what GPU to compile the kernel's helpers for."""
     capability = divmod(architecture, 10)

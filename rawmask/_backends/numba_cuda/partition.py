@@ -4,11 +4,12 @@ At 50,257 classes most rows start and end inside a vector. The label's vector is
 so that the vector loops need not look for the label.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import int32, uint32
 
 from rawmask._backends.jit import inline
+from rawmask._backends.jit.kinds import Storage
 
 
 class Partition(NamedTuple):
@@ -22,7 +23,7 @@ class Partition(NamedTuple):
 
 @inline
 def partition(
-    row: int, in_vectors: bool, begin: int, end: int, label: int, storage: Any
+    row: int, in_vectors: bool, begin: int, end: int, label: int, storage: Storage
 ) -> Partition:
     width, size, length = storage.vector.width, storage.size, uint32(end - begin)
     to_boundary = uint32((-(row + begin * size) & 15) // size)

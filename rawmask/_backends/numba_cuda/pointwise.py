@@ -4,13 +4,14 @@ Whole 16-byte vectors take the fast path when the layouts allow it; the elements
 else all, take the path that reads any operand.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from numba import cuda, float64, int32, int64, uint8, uint16, uint32, uint64
 
-from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.elementary import NAN
 from rawmask._backends.jit.intrinsics import bit_cast, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.operands import (
     as_real,
     is_outside_domain,
@@ -25,27 +26,35 @@ from rawmask._backends.numba_cuda.intrinsics import keep_rolled
 from rawmask._backends.numba_cuda.selection import sample_weight_of, select
 from rawmask._backends.numba_cuda.storage import MAX_WIDTH, load, load_vector, store, store_vector
 from rawmask._backends.numba_cuda.summary import Sums, finish
-from rawmask._problem.record import BAD_DATA, DROPPED, KEPT
+from rawmask._problem.record import BAD_DATA, DROPPED, KEPT, CallRecord, Operand
 
 # A thread adds this many terms in its own type before it moves their sum to float64.
 TERMS_PER_SUM = 8
 
-Term = tuple[Real, Any, int, int]  # the weighted loss, the weight, and the kept and bad positions
+Term = tuple[Real, float, int, int]  # the weighted loss, the weight, and the kept and bad positions
 
 
 @inline
-def _evaluate(call: Record, x: Real, y: Real, first: Real, formula: Any) -> tuple[Real, Real, bool]:
-    """The loss, its slope, and whether the data are bad."""
+def _evaluate(
+    call: CallRecord, x: Real, y: Real, first: Real, formula: Traits
+) -> tuple[Real, Real, bool]:
+    """The loss, its grad, and whether the data are bad."""
     real = type(x)
     if is_outside_domain(formula, x, y, first):
         return real(NAN), real(NAN), True
-    loss, slope, second_slope = formula.function(x, y, (first, *parameters_of(call, real)[1:]))
-    loss = second_slope if formula.second_gradient else loss
-    return loss, slope, False
+    loss, grad, second_grad = formula.function(x, y, (first, *parameters_of(call, real)[1:]))
+    loss = second_grad if formula.second_gradient else loss
+    return loss, grad, False
 
 
 @inline
-def _mask_bytes(mask: Record, position: int, width: int) -> int:
+def _second_output(call: CallRecord, formula: Traits) -> int:
+    """No launch needs both, so the two share their registers."""
+    return call.second_gradient if formula.second_gradient else call.values
+
+
+@inline
+def _mask_bytes(mask: Operand, position: int, width: int) -> int:
     """A byte for each of `width` positions, which is not 0 where the mask keeps."""
     if not mask.address:
         return ~uint64(0)
@@ -58,7 +67,7 @@ def _mask_bytes(mask: Record, position: int, width: int) -> int:
 
 
 @inline
-def _sentinel_bytes(call: Record, y: Pointer, storage: Any) -> int:
+def _sentinel_bytes(call: CallRecord, y: Pointer, storage: Storage) -> int:
     """A byte of ones for each target that is a sentinel."""
     found = uint64(0)
     for i in range(storage.vector.width):
@@ -74,7 +83,12 @@ def _sentinel_bytes(call: Record, y: Pointer, storage: Any) -> int:
 
 @inline
 def _vector(
-    call: Record, index: int, gain: Real, formula: Any, storage: Any, gradient: bool
+    call: CallRecord,
+    index: int,
+    grad_factor: Real,
+    formula: Traits,
+    storage: Storage,
+    gradient: bool,
 ) -> Term:
     real, vector = storage.real, storage.vector
     x, y = local_array(real, MAX_WIDTH), local_array(real, MAX_WIDTH)
@@ -82,7 +96,9 @@ def _vector(
         x[i] = y[i] = 0
     position, total = index * vector.width, real(0)
     if gradient and formula.by_index:
-        gain = real(call.grad_scale) * real_or(call.upstream, position, real(1))  # never in a mean
+        grad_factor = real(call.grad_scale) * real_or(
+            call.upstream, position, real(1)
+        )  # never in a mean
     kept = _mask_bytes(call.mask, position, vector.width)
     if kept and call.target.address:
         load_vector(locate(call.target, position), y, vector)
@@ -91,31 +107,34 @@ def _vector(
     if kept:
         load_vector(locate(call.input, position), x, vector)
     count = invalid = int32(0)
-    slopes, losses = x, y  # each result takes its argument's register
+    grads, losses = x, y  # each result takes its argument's register
     for i in range(vector.width):
-        loss = slope = real(0)
+        loss = grad = real(0)
         if uint8(kept >> uint64(8 * i)):
-            loss, slope, is_bad = _evaluate(call, x[i], y[i], parameters_of(call, real)[0], formula)
-            slope, count, invalid = slope * gain, int32(count + 1), int32(invalid + is_bad)
+            loss, grad, is_bad = _evaluate(call, x[i], y[i], parameters_of(call, real)[0], formula)
+            grad, count, invalid = grad * grad_factor, int32(count + 1), int32(invalid + is_bad)
             if formula.second_gradient:
-                loss *= gain
-        total, losses[i], slopes[i] = total + loss, loss, slope
+                loss *= grad_factor
+        total, losses[i], grads[i] = total + loss, loss, grad
     if gradient:
-        store_vector(locate(call.gradient, position), slopes, 0, vector)
-    if call.values:
+        store_vector(locate(call.gradient, position), grads, 0, vector)
+    if _second_output(call, formula):
         for i in range(0, vector.width, storage.real_vector.width):
             store_vector(
-                call.values + (position + i) * storage.real_size, losses, i, storage.real_vector
+                _second_output(call, formula) + (position + i) * storage.real_size,
+                losses,
+                i,
+                storage.real_vector,
             )
     return total, count, count, invalid
 
 
 @inline
 def _element(
-    call: Record, position: int, scale: Real, formula: Any, storage: Any, gradient: bool
+    call: CallRecord, position: int, scale: Real, formula: Traits, storage: Storage, gradient: bool
 ) -> Term:
     real, selection = storage.real, select(call, position, call.target.address != 0)
-    loss = slope = real(NAN) if selection.state == BAD_DATA else real(0)
+    loss = grad = real(NAN) if selection.state == BAD_DATA else real(0)
     counted, is_bad = 0.0, selection.state == BAD_DATA
     if selection.state == KEPT:
         counted = sample_weight_of(call, selection, float64)
@@ -124,33 +143,36 @@ def _element(
             x = load(locate(call.input, position), storage)
             y = as_real(call.target, selection.target, real)
             first = real_or(call.parameter, position, parameters_of(call, real)[0])
-            loss, slope, is_bad = _evaluate(call, x, y, first, formula)
+            loss, grad, is_bad = _evaluate(call, x, y, first, formula)
             weight = sample_weight_of(call, selection, real) * uncounted
             weight *= sequence_scale(call, position, real)
-            gain = (
+            grad_factor = (
                 weight * scale * real_or(call.upstream, position, real(1)) if gradient else weight
             )
-            loss, slope = loss * (gain if formula.second_gradient else weight), slope * gain
+            loss, grad = (
+                loss * (grad_factor if formula.second_gradient else weight),
+                grad * grad_factor,
+            )
         elif uncounted != 0:
-            loss, slope, is_bad = real(NAN), real(NAN), True
+            loss, grad, is_bad = real(NAN), real(NAN), True
     if gradient:
-        store(locate(call.gradient, position), slope, storage)
-    if call.values:
-        pointer(call.values, real)[position] = loss
+        store(locate(call.gradient, position), grad, storage)
+    if _second_output(call, formula):
+        pointer(_second_output(call, formula), real)[position] = loss
     return loss, counted, int32(selection.state != DROPPED), int32(is_bad)
 
 
 @inline
 def _grid_sum(
-    term: Any,
+    term: Callable[..., Term],
     is_weighted: bool,
     sums: Sums,
     begin: int,
     end: int,
-    call: Record,
-    gain: Real,
-    formula: Any,
-    storage: Any,
+    call: CallRecord,
+    grad_factor: Real,
+    formula: Traits,
+    storage: Storage,
     gradient: bool,
 ) -> Sums:
     """`sums`, plus `term` over this thread's share of `begin` to `end`."""
@@ -160,7 +182,7 @@ def _grid_sum(
         subtotal, terms = storage.real(0), int32(0)
         while terms < TERMS_PER_SUM and i < end:
             keep_rolled()
-            own = term(call, i, gain, formula, storage, gradient)
+            own = term(call, i, grad_factor, formula, storage, gradient)
             subtotal, kept, invalid = (
                 subtotal + own[0],
                 int32(kept + own[2]),
@@ -174,13 +196,15 @@ def _grid_sum(
 
 
 @inline
-def pointwise(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
+def pointwise(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
     real, width = storage.real, storage.vector.width
     vectors = quotient(call.positions, width) if call.vectorised else 0
     scale = real(gradient_scale(call)) if gradient else real(0)
-    gain = scale * real_or(call.upstream, 0, real(1)) if gradient and vectors else real(0)
+    grad_factor = scale * real_or(call.upstream, 0, real(1)) if gradient and vectors else real(0)
     sums = Sums(0.0, 0.0, 0, 0)
-    sums = _grid_sum(_vector, False, sums, 0, vectors, call, gain, formula, storage, gradient)
+    sums = _grid_sum(
+        _vector, False, sums, 0, vectors, call, grad_factor, formula, storage, gradient
+    )
     sums = _grid_sum(
         _element,
         True,

@@ -1,6 +1,7 @@
 """Reductions over threads, in a fixed order, so that a call always gives the same bits."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from numba import cuda, int32
 
@@ -9,21 +10,22 @@ from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import pointer
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, warp_results
 
+Number = TypeVar("Number", int, float)
 WHOLE_WARP = 0xFFFFFFFF
 
 
 @inline
-def add(a: Any, b: Any) -> Any:
+def add(a: Number, b: Number) -> Number:
     return a + b
 
 
 @inline
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Number, b: Number) -> Number:
     return max(a, b)
 
 
 @inline
-def _butterfly(value: Any, lanes: int, combine: Any) -> Any:
+def _butterfly(value: Number, lanes: int, combine: Callable[[Number, Number], Number]) -> Number:
     distance = int32(lanes >> 1)
     while distance > 0:
         keep_rolled()
@@ -33,7 +35,7 @@ def _butterfly(value: Any, lanes: int, combine: Any) -> Any:
 
 
 @inline
-def group_reduce(value: Any, group: int, combine: Any) -> Any:
+def group_reduce(value: Number, group: int, combine: Callable[[Number, Number], Number]) -> Number:
     """A group is 1, 2, ... 32 adjacent lanes, or the whole block. All its threads get the result.
 
     Every thread of the warp must call this, or of the block if that is the group.

@@ -3,15 +3,16 @@
 Numba widens all integer arithmetic to 64 bits. The `int32` casts keep indices in one register.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import cuda, float32, int32, int64, uint32
 
-from rawmask._backends.jit import Pointer, Real, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.operands import allows, load_real, locate
-from rawmask._backends.jit.softmax import Slope, adjusted_target, target_adjustment
+from rawmask._backends.jit.softmax import RowGradient, adjusted_target, target_adjustment
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, row_caches, store_words
 from rawmask._backends.numba_cuda.partition import Partition, partition, single
 from rawmask._backends.numba_cuda.softmax import (
@@ -30,7 +31,7 @@ from rawmask._backends.numba_cuda.storage import (
     store_vector,
     unpack,
 )
-from rawmask._problem.record import FLOAT32
+from rawmask._problem.record import FLOAT32, CallRecord, Operand
 
 BATCH = 16  # elements that a thread has in flight; more would not fit 64 registers
 
@@ -48,35 +49,35 @@ class RowView(NamedTuple):
 
 
 @inline
-def lane_of(call: Record) -> int:
+def lane_of(call: CallRecord) -> int:
     return int32(cuda.threadIdx.x & int32(call.group - 1))
 
 
 @inline
-def piece_of(call: Record, item: int) -> tuple[int, int, int]:
+def piece_of(call: CallRecord, item: int) -> tuple[int, int, int]:
     """The row, and its classes `begin` to `end`, that `item` stands for."""
     row = item if call.pieces == 1 else int64(uint32(item) // uint32(call.pieces))  # few are split
-    begin = (item - row * call.pieces) * call.chunk
-    return row, int32(begin), int32(min(begin + call.chunk, call.classes))
+    begin = (item - row * call.pieces) * call.piece_length
+    return row, int32(begin), int32(min(begin + call.piece_length, call.classes))
 
 
 @inline
 def view_row(
-    call: Record,
+    call: CallRecord,
     row: int,
     label: int,
     begin: int,
     end: int,
     cache: int,
     classes: int,
-    formula: Any,
-    storage: Any,
+    formula: Traits,
+    storage: Storage,
 ) -> RowView:
     """`cache` is negative for none."""
     logits = locate(call.input, row)
     weights = locate(call.target, row) if formula.is_soft else call.class_weight.address
     shift = logits & 15  # the copy has the alignment that the row has
-    cached = int32(int32(call.cache_bytes - shift) // storage.size if cache >= 0 else 0)
+    cached = int32(int32(call.group_cache_bytes - shift) // storage.size if cache >= 0 else 0)
     label = int32(-1 if formula.is_soft else label)
     flags = locate(call.class_mask, row) if formula.masks_classes else 0
     return RowView(
@@ -90,7 +91,7 @@ def _cache(view: RowView) -> int:
 
 
 @inline
-def _weight(call: Record, view: RowView, j: int, formula: Any, storage: Any) -> Real:
+def _weight(call: CallRecord, view: RowView, j: int, formula: Traits, storage: Storage) -> Real:
     operand = call.target if formula.is_soft else call.class_weight
     if not formula.weighs_classes or not operand.address:
         return storage.real(1)
@@ -99,7 +100,7 @@ def _weight(call: Record, view: RowView, j: int, formula: Any, storage: Any) -> 
 
 @inline
 def _class_at(
-    call: Record, view: RowView, j: int, stored: Real, formula: Any, storage: Any
+    call: CallRecord, view: RowView, j: int, stored: Real, formula: Traits, storage: Storage
 ) -> tuple[Real, Real, bool]:
     """Its stored number and its weight under the class mask, and whether that allows it."""
     real, weight = storage.real, _weight(call, view, j, formula, storage)
@@ -113,7 +114,7 @@ def _class_at(
 
 
 @inline
-def _allows_vectors(call: Record, operand: Record, formula: Any, storage: Any) -> bool:
+def _allows_vectors(call: CallRecord, operand: Operand, formula: Traits, storage: Storage) -> bool:
     """Weights of a rare type make the whole row go singly, which keeps the vector loops short."""
     if formula.masks_classes or formula.adjusts_target:
         return False
@@ -124,7 +125,7 @@ def _allows_vectors(call: Record, operand: Record, formula: Any, storage: Any) -
 
 @inline
 def _weight_vector(
-    call: Record, view: RowView, j: int, out: Pointer, formula: Any, storage: Any
+    call: CallRecord, view: RowView, j: int, out: Pointer, formula: Traits, storage: Storage
 ) -> None:
     operand = call.target if formula.is_soft else call.class_weight
     address = view.weights + j * operand.step
@@ -142,7 +143,7 @@ def _weight_vector(
 
 
 @inline
-def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
+def scan(call: CallRecord, view: RowView, formula: Traits, storage: Storage) -> Running:
     """Every thread of the group gets the statistics of the view's classes."""
     vector, group = storage.vector, int32(call.group)
     if formula.picks_label:
@@ -190,14 +191,14 @@ def scan(call: Record, view: RowView, formula: Any, storage: Any) -> Running:
 
 @inline
 def _write_vectors(
-    call: Record,
+    call: CallRecord,
     view: RowView,
     parts: Partition,
     gradient: int,
-    slope: Slope,
+    grad: RowGradient,
     is_aligned: bool,
-    formula: Any,
-    storage: Any,
+    formula: Traits,
+    storage: Storage,
 ) -> None:
     vector, v = storage.vector, lane_of(call)
     x, weights = local_array(storage.real, MAX_WIDTH), local_array(storage.real, MAX_WIDTH)
@@ -216,14 +217,19 @@ def _write_vectors(
                     x[i] = load(row + (j + i) * step, storage)
             _weight_vector(call, view, j, weights, formula, storage)
             for i in range(vector.width):
-                x[i] = gradient_at(call, slope, x[i], weights[i], False, formula)
+                x[i] = gradient_at(call, grad, x[i], weights[i], False, formula)
             store_vector(gradient + j * storage.size, x, 0, vector)
         v = int32(v + call.group)
 
 
 @inline
 def write_gradient(
-    call: Record, view: RowView, gradient: int, slope: Slope, formula: Any, storage: Any
+    call: CallRecord,
+    view: RowView,
+    gradient: int,
+    grad: RowGradient,
+    formula: Traits,
+    storage: Storage,
 ) -> None:
     """The vectors follow the gradient's alignment, which a sliced input need not share."""
     in_vectors = _allows_vectors(call, call.gradient, formula, storage)
@@ -238,17 +244,19 @@ def write_gradient(
             else view.logits + j * call.input.step
         )
         x, weight, is_allowed = _class_at(call, view, j, load(address, storage), formula, storage)
-        value = gradient_at(call, slope, x, weight, j == view.label, formula)
+        value = gradient_at(call, grad, x, weight, j == view.label, formula)
         store(gradient + j * call.gradient.step, value if is_allowed else storage.real(0), storage)
         i = int32(i + call.group)
     if call.input.step == storage.size and not (view.logits - gradient) & 15:
-        _write_vectors(call, view, parts, gradient, slope, True, formula, storage)
+        _write_vectors(call, view, parts, gradient, grad, True, formula, storage)
     else:
-        _write_vectors(call, view, parts, gradient, slope, False, formula, storage)
+        _write_vectors(call, view, parts, gradient, grad, False, formula, storage)
 
 
 @inline
-def fill_gradient(call: Record, view: RowView, gradient: int, value: Real, storage: Any) -> None:
+def fill_gradient(
+    call: CallRecord, view: RowView, gradient: int, value: Real, storage: Storage
+) -> None:
     """For a row that is masked, or bad. Its logits are not read."""
     vector, in_vectors = storage.vector, call.gradient.step == storage.size
     parts = partition(gradient, in_vectors, view.begin, view.end, int32(-1), storage)

@@ -3,15 +3,25 @@
 The tests look at bits, so they are exact for every type and need no float64 arithmetic.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import cuda, int32, uint64
 
-from rawmask._backends.jit import Real, Record, inline
+from rawmask._backends.jit import inline
+from rawmask._backends.jit.kinds import Real, RealType, Traits
 from rawmask._backends.jit.operands import allows, as_integer, as_real, is_zero, load_bits, locate
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
 from rawmask._backends.numba_cuda.reduce import add, group_reduce
-from rawmask._problem.record import BAD, BAD_DATA, DROPPED, KEPT, MASKED, SIGNED
+from rawmask._problem.record import (
+    BAD,
+    BAD_DATA,
+    DROPPED,
+    KEPT,
+    MASKED,
+    SIGNED,
+    CallRecord,
+    Operand,
+)
 
 
 class Selection(NamedTuple):
@@ -21,12 +31,12 @@ class Selection(NamedTuple):
 
 
 @inline
-def _is_nan(operand: Record, bits: int) -> bool:
+def _is_nan(operand: Operand, bits: int) -> bool:
     return bits & ~operand.sign > operand.infinity
 
 
 @inline
-def _is_sentinel(call: Record, bits: int) -> bool:
+def _is_sentinel(call: CallRecord, bits: int) -> bool:
     found = call.ignores_nan != 0 and _is_nan(call.target, bits)
     for i in range(call.sentinel_count):
         keep_rolled()
@@ -35,7 +45,7 @@ def _is_sentinel(call: Record, bits: int) -> bool:
 
 
 @inline
-def select(call: Record, position: int, reads_target: bool) -> Selection:
+def select(call: CallRecord, position: int, reads_target: bool) -> Selection:
     """Nothing behind a mask or a zero weight is read."""
     mask, weights, none = call.mask, call.sample_weight, uint64(0)
     target = weight = none
@@ -59,13 +69,13 @@ def select(call: Record, position: int, reads_target: bool) -> Selection:
 
 
 @inline
-def sample_weight_of(call: Record, selection: Selection, real: Any) -> Real:
+def sample_weight_of(call: CallRecord, selection: Selection, real: RealType) -> Real:
     weights = call.sample_weight
     return as_real(weights, selection.weight, real) if weights.address else real(1)
 
 
 @inline
-def label_of(call: Record, position: int, masks_classes: bool = True) -> int:
+def label_of(call: CallRecord, position: int, masks_classes: bool = True) -> int:
     """A position's label, or MASKED or BAD. Without labels, a kept position gives 0.
 
     A kernel that knows that there is no class mask says so, which saves it registers.
@@ -85,7 +95,7 @@ def label_of(call: Record, position: int, masks_classes: bool = True) -> int:
 
 
 @inline
-def allowed_classes(call: Record, row: int, is_kept: bool, formula: Any) -> int:
+def allowed_classes(call: CallRecord, row: int, is_kept: bool, formula: Traits) -> int:
     """How many the row's class mask allows; 0 for a float mask with other values than 0 and 1.
 
     The whole warp or block must call this, also the groups whose row is not kept.

@@ -1,27 +1,29 @@
 """What the softmax loops share: a row's running statistics, and the step from those to its loss."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rawmask._backends.jit import Pointer, Real, Record, inline
-from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, ZERO, exp
+from rawmask._backends.jit import inline
+from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, ZERO, exp_nonpositive
 from rawmask._backends.jit.formulas import times
 from rawmask._backends.jit.intrinsics import pointer
+from rawmask._backends.jit.kinds import Pointer, Real, RealType, Storage, Traits
 from rawmask._backends.jit.logits import logit_of, transform_of
 from rawmask._backends.jit.operands import class_weight_of, real_or, row_weight
 from rawmask._backends.jit.softmax import (
-    Slope,
+    RowGradient,
+    Saved,
     Statistics,
     evaluate_row,
     fill_stats,
-    no_slope,
-    save_slope,
-    saved_slope,
-    weighted_gap,
+    nothing_saved,
+    save_row,
+    saved_row,
+    weighted_below_max,
     write_stats,
 )
 from rawmask._backends.jit.summary import gradient_scale
 from rawmask._backends.numba_cuda.reduce import add, group_reduce, maximum
-from rawmask._problem.record import MASKED
+from rawmask._problem.record import MASKED, CallRecord
 
 
 class Running(NamedTuple):
@@ -35,64 +37,64 @@ class Running(NamedTuple):
     others: Real
     label_weight: Real
     other_weight: Real
-    weighted_gaps: Real
+    below_max_sum: Real
     ties: Real  # classes at the maximum: of soft targets, or for an entropy before the label
     negatives: Real  # soft targets: the bad ones
 
 
 @inline
-def nothing_seen(storage: Any) -> Running:
+def nothing_seen(storage: Storage) -> Running:
     zero = storage.real(0)
     # The maximum is finite, so that a run of -inf logits gives exp(-inf), not exp(-inf + inf).
     return Running(storage.lowest, zero, zero, zero, zero, zero, zero, zero)
 
 
 @inline
-def _raise_maximum(seen: Running, x: Real, formula: Any) -> Running:
-    old, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
+def _raise_maximum(seen: Running, x: Real, formula: Traits) -> Running:
+    old, label_logit, others, label_weight, other_weight, below_max_sum, ties, negatives = seen
     new = max(old, x)
     if formula.weighs_classes:
-        weighted_gaps += times(label_weight + other_weight, new - old)
+        below_max_sum += times(label_weight + other_weight, new - old)
     if formula.is_soft and new > old:
         others, other_weight = others + ties, other_weight + label_weight
         ties = label_weight = ZERO
-    shrink = exp(old - new)
+    shrink = exp_nonpositive(old - new)
     others *= shrink
     if formula.has_entropy:
-        weighted_gaps = weighted_gaps * shrink + times(others, new - old)
+        below_max_sum = below_max_sum * shrink + times(others, new - old)
         ties = ZERO if new > old else ties
     return Running(
-        new, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
+        new, label_logit, others, label_weight, other_weight, below_max_sum, ties, negatives
     )
 
 
 @inline
-def _add_class(seen: Running, x: Real, weight: Real, offset: int, formula: Any) -> Running:
+def _add_class(seen: Running, x: Real, weight: Real, offset: int, formula: Traits) -> Running:
     """For an `x` that is not above the maximum. `offset` is its class less the label."""
     is_label = offset == 0
-    top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
+    top, label_logit, others, label_weight, other_weight, below_max_sum, ties, negatives = seen
     apart = x == top if formula.is_soft else is_label
     label_logit = x if is_label else label_logit
-    term = ZERO if apart else exp(x - top)
+    term = ZERO if apart else exp_nonpositive(x - top)
     others += term
     if formula.has_entropy:
-        weighted_gaps += times(term, top - x)
+        below_max_sum += times(term, top - x)
         ties = ties + (ONE if offset < 0 and x == top else ZERO)
     if formula.weighs_classes:
         label_weight += weight if apart else ZERO
         other_weight += ZERO if apart else weight
-        weighted_gaps += weighted_gap(weight, top - x, formula)
+        below_max_sum += weighted_below_max(weight, top - x, formula)
     if formula.is_soft:
         ties = ties + (ONE if apart else ZERO)
         negatives = negatives + (ONE if weight < ZERO else ZERO)
     return Running(
-        top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
+        top, label_logit, others, label_weight, other_weight, below_max_sum, ties, negatives
     )
 
 
 @inline
 def add_one(
-    call: Record, seen: Running, stored: Real, weight: Real, offset: int, formula: Any
+    call: CallRecord, seen: Running, stored: Real, weight: Real, offset: int, formula: Traits
 ) -> Running:
     x, _ = logit_of(stored, transform_of(call, type(stored)), formula)
     return _add_class(_raise_maximum(seen, x, formula), x, weight, offset, formula)
@@ -100,13 +102,13 @@ def add_one(
 
 @inline
 def add_many(
-    call: Record,
+    call: CallRecord,
     seen: Running,
     x: Pointer,
     weights: Pointer,
     count: int,
     is_before_label: bool,
-    formula: Any,
+    formula: Traits,
 ) -> Running:
     """Add stored numbers that are not the label's, and rescale once for all of them."""
     for i in range(count):
@@ -127,7 +129,7 @@ def add_many(
 
 
 @inline
-def merge(a: Running, b: Running, formula: Any) -> Running:
+def merge(a: Running, b: Running, formula: Traits) -> Running:
     a, b = _raise_maximum(a, b.maximum, formula), _raise_maximum(b, a.maximum, formula)
     return Running(
         a.maximum,
@@ -135,16 +137,16 @@ def merge(a: Running, b: Running, formula: Any) -> Running:
         a.others + b.others,
         a.label_weight + b.label_weight,
         a.other_weight + b.other_weight,
-        a.weighted_gaps + b.weighted_gaps,
+        a.below_max_sum + b.below_max_sum,
         a.ties + b.ties,
         a.negatives + b.negatives,
     )
 
 
 @inline
-def merge_group(seen: Running, group: int, formula: Any) -> Running:
+def merge_group(seen: Running, group: int, formula: Traits) -> Running:
     seen = _raise_maximum(seen, group_reduce(seen.maximum, group, maximum), formula)
-    top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives = seen
+    top, label_logit, others, label_weight, other_weight, below_max_sum, ties, negatives = seen
     others = group_reduce(others, group, add)
     if formula.is_soft or formula.has_entropy:
         ties = group_reduce(ties, group, add)
@@ -156,81 +158,87 @@ def merge_group(seen: Running, group: int, formula: Any) -> Running:
         label_weight = group_reduce(label_weight, group, add)
         other_weight = group_reduce(other_weight, group, add)
     if formula.weighs_classes or formula.has_entropy:
-        weighted_gaps = group_reduce(weighted_gaps, group, add)
+        below_max_sum = group_reduce(below_max_sum, group, add)
     return Running(
-        top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, negatives
+        top, label_logit, others, label_weight, other_weight, below_max_sum, ties, negatives
     )
 
 
 @inline
-def _statistics(call: Record, seen: Running, label: int, formula: Any) -> Statistics:
-    top, label_logit, others, label_weight, other_weight, weighted_gaps, ties, _ = seen
+def _statistics(call: CallRecord, seen: Running, label: int, formula: Traits) -> Statistics:
+    top, label_logit, others, label_weight, other_weight, below_max_sum, ties, _ = seen
     if formula.is_soft:
         label_logit, others = top if ties else -INFINITY, others + max(ties - ONE, ZERO)
     elif not formula.weighs_classes:
         label_weight = class_weight_of(call, label, type(top))
-    return Statistics(top, label_logit, others, label_weight, other_weight, weighted_gaps)
+    return Statistics(top, label_logit, others, label_weight, other_weight, below_max_sum)
 
 
 @inline
-def _slope_of_bad_data(real: Any) -> Slope:
-    return Slope(real(NAN), real(NAN), real(NAN), real(NAN))
+def _of_bad_data(real: RealType) -> Saved:
+    return real(NAN), real(NAN), real(NAN), real(NAN)
 
 
 @inline
 def conclude_row(
-    call: Record, row: int, label: int, seen: Running, classes: int, owner: bool, formula: Any
-) -> tuple[Slope, Real, bool]:
+    call: CallRecord,
+    row: int,
+    label: int,
+    seen: Running,
+    classes: int,
+    owner: bool,
+    formula: Traits,
+) -> tuple[Saved, Real, bool]:
     """Evaluate a row whose `label` may be MASKED or BAD. One thread, the `owner`, records it.
 
-    Returns its slope, this thread's share of the total, and whether that found bad data.
+    Returns what is saved of it, this thread's share of the total, and whether that found bad data.
     """
     real = type(seen.maximum)
-    loss, slope = real(NAN), _slope_of_bad_data(real)
+    loss, saved = real(NAN), _of_bad_data(real)
     is_bad = label >= 0 and (seen.negatives > ZERO or (formula.masks_classes and classes == 0))
     if label >= 0 and not is_bad:
         found = _statistics(call, seen, label, formula)
-        loss, slope = evaluate_row(call, formula, found, classes)
+        loss, saved = evaluate_row(call, formula, found, classes)
         # A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
         if formula.is_soft and seen.ties != ONE:
-            slope = Slope(slope.maximum, slope.a, slope.b, real(NAN))
+            saved = saved[0], saved[1], saved[2], real(NAN)
         if formula.has_entropy and owner and not call.is_backward:
             write_stats(call, row, found, seen.ties == ZERO, formula)
     elif formula.has_entropy and owner and not call.is_backward:
         fill_stats(call, row, real(0) if label == MASKED else real(NAN))
     if not owner or call.is_backward:
-        return slope, real(0), False
+        return saved, real(0), False
     loss = real(0) if label == MASKED else row_weight(call, row, real) * loss
     if call.values:
         pointer(call.values, real)[row] = loss
-    if call.slopes:
-        save_slope(call, row, slope if label >= 0 else no_slope(real))
-    return slope, loss, is_bad
+    if call.saved_rows:
+        save_row(call, row, saved if label >= 0 else nothing_saved(real))
+    return saved, loss, is_bad
 
 
 @inline
-def slope_from_forward(call: Record, row: int, label: int, real: Any) -> Slope:
-    return saved_slope(call, row, real) if label >= 0 else _slope_of_bad_data(real)
+def saved_by_forward(call: CallRecord, row: int, label: int, real: RealType) -> Saved:
+    return saved_row(call, row, real) if label >= 0 else _of_bad_data(real)
 
 
 @inline
-def row_gain(call: Record, row: int, real: Any) -> Real:
+def row_grad_factor(call: CallRecord, row: int, real: RealType) -> Real:
     scale = real(gradient_scale(call))
     return row_weight(call, row, real) * scale * real_or(call.upstream, row, real(1))
 
 
 @inline
 def gradient_at(
-    call: Record, slope: Slope, stored: Real, weight: Real, is_label: bool, formula: Any
+    call: CallRecord, grad: RowGradient, stored: Real, weight: Real, is_label: bool, formula: Traits
 ) -> Real:
-    x, inner_slope = logit_of(stored, transform_of(call, type(stored)), formula)
+    x, derivative = logit_of(stored, transform_of(call, type(stored)), formula)
     if formula.is_soft:  # a maximum that is not shared stands in for the label
-        is_label = x == slope.maximum and slope.label == slope.label
-    term = exp(x - slope.maximum)
-    elsewhere = slope.a * term
+        is_label = x == grad.maximum and grad.at_label == grad.at_label
+    term = exp_nonpositive(x - grad.maximum)
+    elsewhere = grad.per_term * term
     if formula.weighs_classes:
-        elsewhere += slope.b * weight
-    gradient = slope.label if is_label else elsewhere
+        elsewhere += grad.per_weight * weight
+    gradient = grad.at_label if is_label else elsewhere
     if formula.has_entropy:
-        gradient += slope.b * times(term, slope.maximum - x)
-    return gradient * inner_slope
+        gradient += grad.per_moment * times(term, grad.maximum - x)
+    return gradient * derivative

@@ -4,13 +4,12 @@ Each block scans one piece of a row, and the last block merges them. `rows` then
 gradient.
 """
 
-from typing import Any
-
 from numba import cuda, float64, int64
 
 from rawmask._backends.gpu.plan import WARP
-from rawmask._backends.jit import Pointer, Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import pointer
+from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
 from rawmask._backends.numba_cuda.row_passes import piece_of, scan, view_row
 from rawmask._backends.numba_cuda.selection import label_of
@@ -22,16 +21,16 @@ from rawmask._backends.numba_cuda.softmax import (
     nothing_seen,
 )
 from rawmask._backends.numba_cuda.summary import Sums, count_rows, is_last_block, plus, publish
-from rawmask._problem.record import STATISTICS_FIELDS
+from rawmask._problem.record import STATISTICS_FIELDS, CallRecord
 
 
 @inline
-def _result_of(call: Record, piece: int, storage: Any) -> Pointer:
+def _result_of(call: CallRecord, piece: int, storage: Storage) -> Pointer:
     return pointer(call.piece_results + piece * STATISTICS_FIELDS * storage.real_size, storage.real)
 
 
 @inline
-def split_rows(call: Record, formula: Any, storage: Any, gradient: bool) -> None:
+def split_rows(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
     row, begin, end = piece_of(call, int64(cuda.blockIdx.x))
     label = label_of(call, row, False)
     if label >= 0:

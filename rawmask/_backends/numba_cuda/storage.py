@@ -7,10 +7,11 @@ import numpy as np
 from numba import float32, float64, uint16, uint32, uint64
 
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, DType
-from rawmask._backends.jit import Pointer, Real, Static, inline
+from rawmask._backends.jit import Static, inline
 from rawmask._backends.jit.conversions import bfloat16_bits, bfloat16_value, unchanged
 from rawmask._backends.jit.elementary import ZERO
 from rawmask._backends.jit.intrinsics import bit_cast, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Real, Storage, Vector
 from rawmask._backends.numba_cuda.intrinsics import (
     bfloat16_pair,
     float16_bits,
@@ -111,30 +112,30 @@ def storage_for(dtype: DType, architecture: int) -> Static:
 
 
 @inline
-def load(address: int, storage: Any) -> Real:
+def load(address: int, storage: Storage) -> Real:
     return storage.widen(pointer(address, storage.element)[0])
 
 
 @inline
-def store(address: int, x: Real, storage: Any) -> None:
+def store(address: int, x: Real, storage: Storage) -> None:
     pointer(address, storage.element)[0] = storage.narrow(x)
 
 
 @inline
-def unpack(words: Pointer, out: Pointer, vector: Any) -> None:
+def unpack(words: Pointer, out: Pointer, vector: Vector) -> None:
     for i in range(vector.words):
         vector.unpack(words[i], out, i * vector.packed)
 
 
 @inline
-def load_vector(address: int, out: Pointer, vector: Any) -> None:
+def load_vector(address: int, out: Pointer, vector: Vector) -> None:
     words = local_array(vector.word, MAX_WORDS)
     load_words(address, words, 0, vector)
     unpack(words, out, vector)
 
 
 @inline
-def store_vector(address: int, x: Pointer, start: int, vector: Any) -> None:
+def store_vector(address: int, x: Pointer, start: int, vector: Vector) -> None:
     words = local_array(vector.word, MAX_WORDS)
     for i in range(vector.words):
         words[i] = vector.pack(x, start + i * vector.packed)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda, float64, int64, uint8, uint16, uint64
 
-from rawmask._backends.jit import Record, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import SUMMARY, pointer, record_at
 from rawmask._backends.jit.operands import class_weight_of, real_or
 from rawmask._backends.jit.summary import partial_at, write_summary
@@ -20,7 +20,7 @@ from rawmask._backends.numba_cuda.intrinsics import (
 )
 from rawmask._backends.numba_cuda.reduce import add, group_reduce
 from rawmask._backends.numba_cuda.selection import label_of
-from rawmask._problem.record import BAD, MASKED
+from rawmask._problem.record import BAD, MASKED, CallRecord
 
 # The ticket counts the blocks that have finished, in its lower 16 bits. Clearing it beforehand
 # would take a launch, so the first block to find it without this mark claims it.
@@ -42,7 +42,7 @@ def plus(a: Sums, b: Sums) -> Sums:
 
 
 @inline
-def count_position(call: Record, position: int, label: int) -> Sums:
+def count_position(call: CallRecord, position: int, label: int) -> Sums:
     """`label` may be MASKED or BAD."""
     weight = 0.0
     if label >= 0:
@@ -60,7 +60,7 @@ def block_sums(own: Sums) -> Sums:
 
 
 @inline
-def _takes_last_ticket(call: Record) -> bool:
+def _takes_last_ticket(call: CallRecord) -> bool:
     ticket = pointer(call.ticket, uint64)
     found = compare_and_swap(ticket, uint64(0), TICKET_MARK)
     if found and found >> _COUNT_BITS != TICKET_MARK >> _COUNT_BITS:
@@ -74,7 +74,7 @@ def _takes_last_ticket(call: Record) -> bool:
 
 
 @inline
-def is_last_block(call: Record) -> bool:
+def is_last_block(call: CallRecord) -> bool:
     """True in the one block that gets here last. That block sees all that the others wrote."""
     is_last = pointer(last_block_flag(), uint8)
     cuda.syncthreads()
@@ -87,7 +87,7 @@ def is_last_block(call: Record) -> bool:
 
 
 @inline
-def gather_in_last_block(call: Record, own: Sums) -> tuple[bool, Sums]:
+def gather_in_last_block(call: CallRecord, own: Sums) -> tuple[bool, Sums]:
     """Is this the last block? Then also this thread's share of all blocks' sums."""
     block = block_sums(own)
     if cuda.threadIdx.x == 0:
@@ -103,7 +103,7 @@ def gather_in_last_block(call: Record, own: Sums) -> tuple[bool, Sums]:
 
 
 @inline
-def publish(call: Record, share: Sums) -> None:
+def publish(call: CallRecord, share: Sums) -> None:
     """Add up one block's shares, and write the summary."""
     total, weight, kept, invalid = block_sums(share)
     if cuda.threadIdx.x == 0:
@@ -111,7 +111,7 @@ def publish(call: Record, share: Sums) -> None:
 
 
 @inline
-def finish(call: Record, own: Sums) -> None:
+def finish(call: CallRecord, own: Sums) -> None:
     """Every thread of the grid ends a forward pass with this."""
     is_last, (total, weight, kept, invalid) = gather_in_last_block(call, own)
     if is_last:
@@ -121,7 +121,7 @@ def finish(call: Record, own: Sums) -> None:
 
 
 @inline
-def count_rows(call: Record, row: int, stride: int) -> Sums:
+def count_rows(call: CallRecord, row: int, stride: int) -> Sums:
     """Every `stride`-th row, from `row` on."""
     sums = Sums(0.0, 0.0, 0, 0)
     while row < call.positions:

@@ -2,7 +2,7 @@
 // At 50,257 classes most rows start and end inside a vector. The label's vector is taken singly
 // too, so that the vector loops need not look for the label.
 #pragma once
-#include "arrays/transfers.cuh"
+#include "transfers.cuh"
 
 struct Partition {
   int begin, head, vectors, tail, label_vector, label;

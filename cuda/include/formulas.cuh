@@ -2,18 +2,18 @@
 // A formula is scalar code that never sees a mask, a reduction or a storage type. Its members are
 // its parameters, in the catalogue's order.
 #pragma once
-#include "problem/operands.cuh"
+#include "operands.cuh"
 
 // factor * x, where a factor of 0 also cancels an infinite x. A NaN still shows.
 DEVICE Real times(Real factor, Real x) { return factor * ((factor == 0) & isinf(x) ? 0 : x); }
 
 // For a base from 0 to 1, and an exponent of 0 or more.
-DEVICE Real power(Real base, Real exponent) { return fast_exp(times(exponent, log(base))); }
+DEVICE Real power(Real base, Real exponent) { return exp_nonpositive(times(exponent, log(base))); }
 
 // Pointwise formulas
 
 struct Point {
-  Real loss, slope, second_slope = -slope;  // by the input, and by the `second_input`
+  Real loss, grad, second_grad = -grad;  // by the input, and by the `second_input`
 };
 
 struct Identity {
@@ -38,8 +38,8 @@ struct Huber {
   Real delta;
   DEVICE Point at(Real x, Real y) const {
     const Real error = x - y;
-    const Real slope = error > delta ? delta : error < -delta ? -delta : error;
-    return {slope * (error - Real(0.5) * slope), slope};
+    const Real grad = error > delta ? delta : error < -delta ? -delta : error;
+    return {grad * (error - Real(0.5) * grad), grad};
   }
 };
 
@@ -47,18 +47,17 @@ struct SmoothL1 {
   Real beta;
   DEVICE Point at(Real x, Real y) const {
     const Real error = x - y;
-    const Real slope = fabs(error) < beta ? error / beta : AbsoluteError{}.at(x, y).slope;
-    return {slope * (error - Real(0.5) * beta * slope), slope};
+    const Real grad = fabs(error) < beta ? error / beta : AbsoluteError{}.at(x, y).grad;
+    return {grad * (error - Real(0.5) * beta * grad), grad};
   }
 };
 
 struct Gaussian {
   Real var, full, eps;
   DEVICE Point at(Real x, Real y) const {
-    const Real bounded = var < eps ? eps : var, precision = 1 / bounded,
-               slope = (x - y) * precision;
-    return {(log(bounded) + (x - y) * slope + full * Real(1.8378770664093453)) / 2, slope,
-            (precision - slope * slope) / 2};
+    const Real bounded = var < eps ? eps : var, precision = 1 / bounded, grad = (x - y) * precision;
+    return {(log(bounded) + (x - y) * grad + full * Real(1.8378770664093453)) / 2, grad,
+            (precision - grad * grad) / 2};
   }
 };
 
@@ -76,7 +75,7 @@ struct Logistic {
     const Real positive = pos_weight * y, negative = 1 - y;
     // The weights of the answer that x leans to, and of the other, which costs |x| more.
     const Real favoured = x < 0 ? negative : positive, other = x < 0 ? positive : negative;
-    const Real odds = fast_exp(-fabs(x));
+    const Real odds = exp_nonpositive(-fabs(x));
     const Real outward = (other - favoured * odds) / (1 + odds);  // d loss / d |x|
     return {(positive + negative) * log1p(odds) + times(other, fabs(x)),
             x < 0 ? -outward : outward};
@@ -85,11 +84,11 @@ struct Logistic {
 
 // sigmoid(x), sigmoid(-x), and minus their logarithms, all accurate when saturated.
 struct Sigmoids {
-  Real yes, no, cost_of_yes, cost_of_no;
+  Real yes, no, nll_of_yes, nll_of_no;
   DEVICE Sigmoids(Real x) {
-    const Real odds = fast_exp(-fabs(x)), likely = 1 / (1 + odds), excess = log1p(odds);
-    yes = x < 0 ? odds * likely : likely, cost_of_yes = x < 0 ? excess - x : excess;
-    no = x < 0 ? likely : odds * likely, cost_of_no = x < 0 ? excess : excess + x;
+    const Real odds = exp_nonpositive(-fabs(x)), likely = 1 / (1 + odds), excess = log1p(odds);
+    yes = x < 0 ? odds * likely : likely, nll_of_yes = x < 0 ? excess - x : excess;
+    no = x < 0 ? likely : odds * likely, nll_of_no = x < 0 ? excess : excess + x;
   }
 };
 
@@ -97,20 +96,19 @@ struct SigmoidFocal {
   Real alpha, gamma;  // a negative alpha means none
   DEVICE Point at(Real x, Real y) const {
     const Sigmoids s(x);
-    const Real entropy = times(y, s.cost_of_yes) + times(1 - y, s.cost_of_no);
+    const Real entropy = times(y, s.nll_of_yes) + times(1 - y, s.nll_of_no);
     const Real miss = y * s.no + (1 - y) * s.yes;
     const Real d_log_miss = miss == 0 ? 0 : (1 - 2 * y) * s.yes * s.no / miss;
     const Real factor = power(miss, gamma) * (alpha < 0 ? 1 : alpha * y + (1 - alpha) * (1 - y));
-    const Real slope = (1 - y) * s.yes - y * s.no + times(gamma * d_log_miss, entropy);
-    return {factor * entropy, factor * slope};
+    const Real grad = (1 - y) * s.yes - y * s.no + times(gamma * d_log_miss, entropy);
+    return {factor * entropy, factor * grad};
   }
 };
 
 // Softmax formulas
 
 struct Row {
-  Real p, q, surprise, log_sum_exp, label_weight, classes, other_weight, weighted_surprise,
-      mean_gap;
+  Real p, q, nll, log_sum_exp, label_weight, classes, other_weight, weighted_nll;
 };
 
 // The gradient of every class j but the label is a * p[j] + b * weight[j].
@@ -121,15 +119,15 @@ struct RowResult {
 struct CrossEntropy {
   Real label_smoothing, z_loss;
   DEVICE RowResult at(const Row& row) const {
-    const Real weight = row.label_weight, pull = z_loss * row.log_sum_exp;
-    return {weight * (row.surprise + pull * row.log_sum_exp), weight * (1 + 2 * pull), 0,
-            weight * (2 * pull * row.p - row.q)};
+    const Real weight = row.label_weight, z_term = z_loss * row.log_sum_exp;
+    return {weight * (row.nll + z_term * row.log_sum_exp), weight * (1 + 2 * z_term), 0,
+            weight * (2 * z_term * row.p - row.q)};
   }
 };
 
 struct SoftCrossEntropy {
   DEVICE RowResult at(const Row& row) const {
-    return {row.weighted_surprise, row.label_weight + row.other_weight, -1,
+    return {row.weighted_nll, row.label_weight + row.other_weight, -1,
             row.other_weight * row.p - row.label_weight * row.q};
   }
 };
@@ -148,10 +146,10 @@ struct SmoothedCrossEntropy {
     const Real hard = (1 - label_smoothing) * row.label_weight,
                soft = label_smoothing / row.classes;
     const RowResult uniform = SoftCrossEntropy{}.at(row);
-    const Real pull = row.label_weight * z_loss * row.log_sum_exp;
-    return {times(hard, row.surprise) + soft * uniform.loss + pull * row.log_sum_exp,
-            hard + soft * uniform.a + 2 * pull, -soft,
-            soft * uniform.label_gradient - hard * row.q + 2 * pull * row.p};
+    const Real z_term = row.label_weight * z_loss * row.log_sum_exp;
+    return {times(hard, row.nll) + soft * uniform.loss + z_term * row.log_sum_exp,
+            hard + soft * uniform.a + 2 * z_term, -soft,
+            soft * uniform.label_gradient - hard * row.q + 2 * z_term * row.p};
   }
 };
 
@@ -159,23 +157,20 @@ struct Focal {
   Real gamma;
   DEVICE RowResult at(const Row& row) const {
     const Real factor = row.label_weight * power(row.q, gamma);
-    const Real ratio = row.q == 0 ? 1 : times(row.p, row.surprise) / row.q;  // 1 is the limit
+    const Real ratio = row.q == 0 ? 1 : times(row.p, row.nll) / row.q;  // 1 is the limit
     const Real a = factor * (1 + gamma * ratio);
-    return {factor * row.surprise, a, 0, -a * row.q};
+    return {factor * row.nll, a, 0, -a * row.q};
   }
 };
 
 struct Likelihood {
   DEVICE RowResult at(const Row& row) const {
-    return {row.label_weight * row.surprise, 0, 0, -row.label_weight};
+    return {row.label_weight * row.nll, 0, 0, -row.label_weight};
   }
 };
 
-// Its gradient depends on three upstreams, so this gives what `with_gain` needs to combine them.
-struct TokenStats {
-  DEVICE RowResult at(const Row& row) const {
-    return {-row.surprise, 1, row.mean_gap, row.q / row.p};
-  }
+struct LogLikelihood {
+  DEVICE RowResult at(const Row& row) const { return {-row.nll, -1, 0, row.q}; }
 };
 
 // For the losses that take several passes, whose kernels have the mathematics too.

@@ -1,7 +1,7 @@
 // Reading one element of an operand whose type is known only at run time, and deciding from a
 // position's operands whether it is kept.
 #pragma once
-#include "arrays/numbers.cuh"
+#include "numbers.cuh"
 
 // The address of `position`. A contiguous operand has one axis, and needs no division.
 DEVICE char* locate(const Operand& operand, i64 position) {

@@ -1,22 +1,22 @@
 // The formulas on a pair of rows, x and y. jit/pairs.py has the same in Python, with the
 // derivations.
 #pragma once
-#include "backends/softmax.cuh"
+#include "softmax.cuh"
 
 enum Pairing { COSINE, FORWARD_KL, REVERSE_KL, JENSEN_SHANNON };
 
 // weight * x, where a weight of 0 cancels any x.
 DEVICE Real weighted(Real weight, Real x) { return weight == 0 ? 0 : weight * x; }
 
-// Sums over the classes seen so far: of exp(-gap) in each row, and of the gaps' difference under
-// one row's weights. For the cosine, they are of x * x, y * y and x * y.
+// Sums over the classes seen so far: of exp(-below) in each row, and of the difference of the two
+// `below` under one row's weights. For the cosine, they are of x * x, y * y and x * y.
 struct Moments {
   Real top_x = -LARGEST, top_y = -LARGEST, sum_x = 0, sum_y = 0, cross = 0;
 
   DEVICE void raise_maxima(Real x, Real y) {
     if (PAIRING == COSINE) return;
     x = fmax(top_x, x), y = fmax(top_y, y);
-    const Real shrink_x = fast_exp(top_x - x), shrink_y = fast_exp(top_y - y);
+    const Real shrink_x = exp_nonpositive(top_x - x), shrink_y = exp_nonpositive(top_y - y);
     const Real shift = (x - top_x) - (y - top_y);
     sum_x *= shrink_x, sum_y *= shrink_y, top_x = x, top_y = y;
     if (PAIRING == FORWARD_KL) cross = weighted(shrink_y, cross) + weighted(sum_y, shift);
@@ -29,11 +29,11 @@ struct Moments {
       sum_x += x * x, sum_y += y * y, cross += x * y;
       return;
     }
-    const Real gap_x = top_x - x, gap_y = top_y - y;
-    const Real term_x = fast_exp(-gap_x), term_y = fast_exp(-gap_y);
+    const Real below_x = top_x - x, below_y = top_y - y;
+    const Real term_x = exp_nonpositive(-below_x), term_y = exp_nonpositive(-below_y);
     sum_x += term_x, sum_y += term_y;
-    if (PAIRING == FORWARD_KL) cross += weighted(term_y, gap_x - gap_y);
-    if (PAIRING == REVERSE_KL) cross += weighted(term_x, gap_y - gap_x);
+    if (PAIRING == FORWARD_KL) cross += weighted(term_y, below_x - below_y);
+    if (PAIRING == REVERSE_KL) cross += weighted(term_x, below_y - below_x);
   }
 
   DEVICE void merge_group(int group) {
@@ -49,7 +49,7 @@ struct Divergences {
 };
 
 // All that the gradient needs of a pair of rows.
-struct PairSlope {
+struct PairGradient {
   Real top_x, top_y, a, b, centre, log_ratio;
 
   // Returns the loss, unless that takes the mixture.
@@ -67,12 +67,12 @@ struct PairSlope {
 
   // One class's terms. Also gives the student's probability.
   DEVICE Divergences from_mixture(Real x, Real y, Real beta, Real& s) const {
-    const Real gap_x = top_x - x, gap_y = top_y - y, t = b * fast_exp(-gap_y);
-    const Real log_odds = gap_x - gap_y + log_ratio;  // log(t / s)
-    const Real smaller = fast_exp(-fabs(log_odds));
+    const Real below_x = top_x - x, below_y = top_y - y, t = b * exp_nonpositive(-below_y);
+    const Real log_odds = below_x - below_y + log_ratio;  // log(t / s)
+    const Real smaller = exp_nonpositive(-fabs(log_odds));
     const Real excess =
         -log(log_odds < 0 ? 1 - beta + beta * smaller : beta + (1 - beta) * smaller);
-    s = a * fast_exp(-gap_x);
+    s = a * exp_nonpositive(-below_x);
     return {weighted(s, log_odds < 0 ? excess : excess - log_odds),
             weighted(t, log_odds < 0 ? excess + log_odds : excess)};
   }
@@ -80,10 +80,10 @@ struct PairSlope {
   // d loss / d x
   DEVICE Real at(Real x, Real y, Real beta) const {
     if (PAIRING == COSINE) return a * x + b * y;
-    const Real gap_x = top_x - x, gap_y = top_y - y;
-    Real s = a * fast_exp(-gap_x);
-    if (PAIRING == FORWARD_KL) return s - b * fast_exp(-gap_y);
-    if (PAIRING == REVERSE_KL) return weighted(s, gap_y - gap_x - centre);
+    const Real below_x = top_x - x, below_y = top_y - y;
+    Real s = a * exp_nonpositive(-below_x);
+    if (PAIRING == FORWARD_KL) return s - b * exp_nonpositive(-below_y);
+    if (PAIRING == REVERSE_KL) return weighted(s, below_y - below_x - centre);
     const Real own = from_mixture(x, y, beta, s).student;
     return (1 - beta) * (own - s * centre);
   }

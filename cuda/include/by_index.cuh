@@ -1,6 +1,6 @@
 // Sums for each index of one axis of the positions, in a fixed order and with no atomics.
 #pragma once
-#include "backends/summary.cuh"
+#include "summary.cuh"
 
 // A group of lanes takes one piece of one index's positions, and leaves its sums in a table of the
 // piece's own. Neighbouring groups have neighbouring indices, so the last axis is read in order

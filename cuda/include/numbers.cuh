@@ -1,10 +1,11 @@
 // The four storage types, and the elementary functions of the two types that they compute in.
 #pragma once
-#include "problem/records.cuh"
+#include "records.cuh"
 
-// exp(x) for x <= 0. In float32 this is one multiplication and one hardware instruction.
-DEVICE float fast_exp(float x) { return __expf(x); }
-DEVICE double fast_exp(double x) { return exp(x); }
+// exp(x) for x <= 0. In float32 this is one multiplication and one hardware instruction. For any
+// other x, use `exp`.
+DEVICE float exp_nonpositive(float x) { return __expf(x); }
+DEVICE double exp_nonpositive(double x) { return exp(x); }
 
 // 1 / x for x from 1 to 2^126.
 DEVICE float fast_reciprocal(float x) { return __fdividef(1, x); }

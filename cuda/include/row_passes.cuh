@@ -1,7 +1,7 @@
 // A group's two passes over the classes of one row of any layout: the statistics, and the gradient.
 #pragma once
-#include "backends/partition.cuh"
-#include "backends/softmax.cuh"
+#include "partition.cuh"
+#include "softmax.cuh"
 
 struct RowView {
   // Loads that a thread has in flight. With weights, more would not fit 64 registers.
@@ -128,7 +128,7 @@ struct RowView {
   DEVICE Element again(int j) const { return j < cached ? in_cache<Element>(j) : in_memory(j); }
 
   template <bool LOGITS_ALIGNED>
-  DEVICE void write_vectors(const Partition& parts, char* gradient, const Slope& slope) const {
+  DEVICE void write_vectors(const Partition& parts, char* gradient, const RowGradient& grad) const {
 #pragma unroll 1
     for (int v = lane; v < parts.vectors; v += group) {
       if (v == parts.label_vector) continue;
@@ -144,12 +144,12 @@ struct RowView {
       }
       Real w[WIDTH] = {};
       weight_vector(j, w);
-      store_evict_first(gradient + i64(j) * SIZE, slope.at(classes_at(j, stored, w), w));
+      store_evict_first(gradient + i64(j) * SIZE, grad.at(classes_at(j, stored, w), w));
     }
   }
 
   // The vectors follow the gradient's alignment, which a sliced input need not share.
-  DEVICE void write_gradient(char* gradient, const Slope& slope) const {
+  DEVICE void write_gradient(char* gradient, const RowGradient& grad) const {
     const Partition parts(gradient, allows_vectors(call.gradient), begin, end, label);
 #pragma unroll 1
     for (int first = lane; first < parts.singles(); first += SINGLES * group) {
@@ -163,13 +163,13 @@ struct RowView {
         const int j = parts.single(i);
         Real w = weight(j);
         const Logits<1> x = classes_at<1>(j, {batch[k]}, &w);
-        store(gradient + j * call.gradient.step, slope.at(x, w, j == label));
+        store(gradient + j * call.gradient.step, grad.at(x, w, j == label));
       }
     }
     if (call.input.step == SIZE && (u64(logits) - u64(gradient)) % 16 == 0)
-      write_vectors<true>(parts, gradient, slope);
+      write_vectors<true>(parts, gradient, grad);
     else
-      write_vectors<false>(parts, gradient, slope);
+      write_vectors<false>(parts, gradient, grad);
   }
 };
 
@@ -180,7 +180,7 @@ struct Piece {
 
   DEVICE Piece(const Call& call, i64 item) {
     row = call.pieces == 1 ? item : u32(item) / u32(call.pieces);  // only a few rows are split
-    begin = (item - row * call.pieces) * call.chunk;
-    end = min(begin + call.chunk, call.classes);
+    begin = (item - row * call.pieces) * call.piece_length;
+    end = min(begin + call.piece_length, call.classes);
   }
 };

@@ -1,6 +1,6 @@
 // Reductions over threads, in a fixed order, so that a call always gives the same bits.
 #pragma once
-#include "arrays/numbers.cuh"
+#include "numbers.cuh"
 
 constexpr int WARP = 32;
 constexpr u32 WHOLE_WARP = 0xFFFFFFFF;

@@ -1,15 +1,16 @@
 """Dice's terms and their gradient, for both Numba targets. The C++ is in the two Dice kernels."""
 
-from rawmask._backends.jit import Real, inline
+from rawmask._backends.jit import inline
 from rawmask._backends.jit.elementary import ONE
 from rawmask._backends.jit.formulas import sigmoids, times
+from rawmask._backends.jit.kinds import Real
 
 
 @inline
 def sigmoid_terms(x: Real, y: Real) -> tuple[Real, Real, Real, Real]:
     """TP, FP, FN and the cross-entropy of one element."""
-    yes, no, cost_of_yes, cost_of_no = sigmoids(x)
-    return yes * y, yes * (ONE - y), no * y, times(y, cost_of_yes) + times(ONE - y, cost_of_no)
+    yes, no, nll_of_yes, nll_of_no = sigmoids(x)
+    return yes * y, yes * (ONE - y), no * y, times(y, nll_of_yes) + times(ONE - y, nll_of_no)
 
 
 @inline

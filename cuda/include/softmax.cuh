@@ -1,33 +1,45 @@
 // What the softmax kernels share: a row's running statistics, and the step from those to its loss
 // and its gradient.
 #pragma once
-#include "backends/formulas.cuh"
-#include "backends/logits.cuh"
-#include "backends/summary.cuh"
+#include "formulas.cuh"
+#include "logits.cuh"
+#include "summary.cuh"
 
 constexpr Real LARGEST = sizeof(Real) == 4 ? 3.4028234663852886e38 : 1.7976931348623157e308;
 
-// For a gap, which then gives 0 when it is multiplied by its exp(-gap).
-DEVICE Real finite(Real gap) { return fmin(gap, LARGEST); }
+// For a `below_max`, which then gives 0 when it is multiplied by its exp(-below_max).
+DEVICE Real finite(Real below_max) { return fmin(below_max, LARGEST); }
 
-// A row's gradient: `label` at the label, else a * exp(x[j] - maximum) + b * weight[j].
-// With an entropy, every class gets b * exp(-gap[j]) * gap[j], the label too.
-struct alignas(16) Slope {
-  Real maximum, a, b, label;
+// What a row's gradient needs of the forward pass: four numbers, and no probability.
+struct alignas(16) Saved {
+#if HAS_ENTROPY
+  Real maximum, reciprocal, mean_below_max, odds;  // 1 / the terms' sum; the odds against the label
+#else
+  Real maximum, per_term, per_weight, at_label;  // as in RowGradient, before any factor
+#endif
 
-  static DEVICE Slope of_bad_data() {
+  static DEVICE Saved of_bad_data() {
     return {not_a_number(), not_a_number(), not_a_number(), not_a_number()};
   }
+};
+
+// With term[j] = exp(x[j] - maximum), a row's gradient is `at_label` at the label, and elsewhere
+// per_term * term[j] + per_weight * weight[j]. An entropy adds per_moment * term[j] * below_max[j].
+struct RowGradient {
+  Real maximum, per_term, per_weight, at_label, per_moment;
 
   // Of the stored number behind `logits.values[i]`.
   template <int N>
   DEVICE Real at(const Logits<N>& logits, int i, Real weight, bool is_label) const {
     const Real x = logits.values[i];
     // Soft targets have no label: a maximum that is not shared stands in, see `Statistics`.
-    if (IS_SOFT) is_label = x == maximum && !isnan(label);
-    const Real term = fast_exp(x - maximum), softmax = a * term;
-    const Real gradient = is_label ? label : WEIGHS_CLASSES ? softmax + b * weight : softmax;
-    return logits.chain(i, HAS_ENTROPY ? gradient + b * term * finite(maximum - x) : gradient);
+    if (IS_SOFT) is_label = x == maximum && !isnan(at_label);
+    const Real term = exp_nonpositive(x - maximum), softmax = per_term * term;
+    const Real gradient = is_label         ? at_label
+                          : WEIGHS_CLASSES ? softmax + per_weight * weight
+                                           : softmax;
+    return logits.chain(
+        i, HAS_ENTROPY ? gradient + per_moment * term * finite(maximum - x) : gradient);
   }
 
   DEVICE Real at(const Logits<1>& logit, Real weight, bool is_label) const {
@@ -52,7 +64,7 @@ struct alignas(16) Slope {
 // sign.
 constexpr Real NOTHING = -0.0;
 
-// Statistics of the classes seen so far, with gap[j] = maximum - x[j].
+// Statistics of the classes seen so far, with below_max[j] = maximum - x[j].
 //
 // The label is left out of `others`: for a confident prediction its term, 1, would round away the
 // rest, and with it the whole loss. With soft targets, the classes at the maximum are left out.
@@ -60,25 +72,25 @@ struct Statistics {
   // Finite, so that a run of -inf logits gives exp(-inf), not exp(-inf + inf).
   Real maximum = -LARGEST;
   Real label_logit = NOTHING;
-  Real others = NOTHING;                                // the sum of exp(-gap[j])
+  Real others = NOTHING;                                // the sum of exp(-below_max[j])
   Real label_weight = NOTHING, other_weight = NOTHING;  // sums of weight[j]
-  // The sum of weight[j] * gap[j]. For KL, log weight[j] is added to the gap. For an entropy, the
-  // weights are the terms of `others`.
-  Real weighted_gaps = NOTHING;
+  // The sum of weight[j] * below_max[j]. For KL, log weight[j] is added to the below_max. For an
+  // entropy, the weights are the terms of `others`.
+  Real below_max_sum = NOTHING;
   Real ties = 0;  // classes at the maximum: of soft targets, or for an entropy before the label
   Real negatives = 0;  // bad soft targets
 
   DEVICE void raise_maximum(Real x) {
     const Real raised = fmax(maximum, x);
-    if (WEIGHS_CLASSES) weighted_gaps += times(label_weight + other_weight, raised - maximum);
+    if (WEIGHS_CLASSES) below_max_sum += times(label_weight + other_weight, raised - maximum);
     if (IS_SOFT && raised > maximum) {
       others += ties, other_weight += label_weight;
       ties = label_weight = 0;
     }
     if (HAS_ENTROPY && raised > maximum) ties = 0;
-    const Real shrink = fast_exp(maximum - raised);
+    const Real shrink = exp_nonpositive(maximum - raised);
     others *= shrink;
-    if (HAS_ENTROPY) weighted_gaps = weighted_gaps * shrink + others * finite(raised - maximum);
+    if (HAS_ENTROPY) below_max_sum = below_max_sum * shrink + others * finite(raised - maximum);
     maximum = raised;
   }
 
@@ -86,13 +98,14 @@ struct Statistics {
   DEVICE void add_below(Real x, Real weight, int offset) {
     const bool is_label = offset == 0, apart = IS_SOFT ? x == maximum : is_label;
     if (is_label) label_logit = x;
-    const Real gap = maximum - x;
-    const Real term = apart ? NOTHING : fast_exp(-gap);
+    const Real below_max = maximum - x;
+    const Real term = apart ? NOTHING : exp_nonpositive(-below_max);
     others += term;
-    if (HAS_ENTROPY) weighted_gaps += term * finite(gap), ties += offset < 0 && x == maximum;
+    if (HAS_ENTROPY) below_max_sum += term * finite(below_max), ties += offset < 0 && x == maximum;
     if (WEIGHS_CLASSES) {
       label_weight += apart ? weight : NOTHING, other_weight += apart ? NOTHING : weight;
-      weighted_gaps += times(weight, SUBTRACTS_ENTROPY && weight > 0 ? gap + log(weight) : gap);
+      below_max_sum +=
+          times(weight, SUBTRACTS_ENTROPY && weight > 0 ? below_max + log(weight) : below_max);
     }
     if (IS_SOFT) ties += apart, negatives += weight < 0;
   }
@@ -127,7 +140,7 @@ struct Statistics {
       label_weight = total(label_weight, other.label_weight);
       other_weight = total(other_weight, other.other_weight);
     }
-    if (WEIGHS_CLASSES || HAS_ENTROPY) weighted_gaps = total(weighted_gaps, other.weighted_gaps);
+    if (WEIGHS_CLASSES || HAS_ENTROPY) below_max_sum = total(below_max_sum, other.below_max_sum);
     if (IS_SOFT || HAS_ENTROPY) ties = total(ties, other.ties);
     if (IS_SOFT) negatives = total(negatives, other.negatives);
   }
@@ -155,7 +168,7 @@ DEVICE Real weight_of_class(const Call& call, int j) {
 
 struct Evaluation {
   Real loss;
-  Slope slope;
+  Saved saved;
   Real entropy, log_sum_exp;
 };
 
@@ -166,34 +179,29 @@ DEVICE Evaluation evaluate_row(const Call& call, Statistics found, int label, in
   } else if (!WEIGHS_CLASSES) {
     found.label_weight = class_weight_of(call, label);
   }
-  const Real gap = found.maximum - found.label_logit, own = fast_exp(-gap);
+  const Real below_max = found.maximum - found.label_logit, own = exp_nonpositive(-below_max);
   const Real log_sum = PICKS_LABEL ? 0 : log1p(found.others + (own - 1));
   const Real reciprocal = 1 / (found.others + own);
-  const Real mean_gap = (found.weighted_gaps + own * finite(gap)) * reciprocal;
+  const Real mean_below_max = (found.below_max_sum + own * finite(below_max)) * reciprocal;
   const Real q = found.others * reciprocal, all_weight = found.label_weight + found.other_weight;
-  const Row row = {own * reciprocal,
-                   q > 1 ? 1 : q,
-                   gap + log_sum,
-                   found.maximum + log_sum,
-                   found.label_weight,
-                   Real(classes),
-                   found.other_weight,
-                   found.weighted_gaps + all_weight * log_sum,
-                   mean_gap};
-  const auto [loss, a, b, label_gradient] = formula_of(call, parameter_of(call, 0)).at(row);
+  const Row row = {own * reciprocal,    q > 1 ? 1 : q,
+                   below_max + log_sum, found.maximum + log_sum,
+                   found.label_weight,  Real(classes),
+                   found.other_weight,  found.below_max_sum + all_weight * log_sum};
+  const auto [loss, a, b, at_label] = formula_of(call, parameter_of(call, 0)).at(row);
   // A shared maximum has p <= 1/2, where the expression for the other classes is accurate.
   const bool has_label = !IS_SOFT || found.ties == 1;
-  return {loss,
-          {found.maximum, a * reciprocal, b, has_label ? label_gradient : not_a_number()},
-          log_sum + mean_gap,
-          row.log_sum_exp};
+  const Saved saved =
+      HAS_ENTROPY ? Saved{found.maximum, reciprocal, mean_below_max, row.q / row.p}
+                  : Saved{found.maximum, a * reciprocal, b, has_label ? at_label : not_a_number()};
+  return {loss, saved, log_sum + mean_below_max, row.log_sum_exp};
 }
 
 // The planes after the first, as `STATS` in record.py lists them.
 DEVICE void write_stats(const Call& call, i64 row, int label, const Statistics& found,
                         const Evaluation& result) {
   const bool is_correct = found.label_logit == found.maximum && !found.ties && !isnan(result.loss);
-  const Real stats[] = {result.entropy, result.log_sum_exp, result.slope.maximum,
+  const Real stats[] = {result.entropy, result.log_sum_exp, result.saved.maximum,
                         Real(1 + is_correct)};
 #pragma unroll
   for (int i = 0; i < 4; i++)
@@ -203,46 +211,50 @@ DEVICE void write_stats(const Call& call, i64 row, int label, const Statistics& 
 
 // Evaluates a row whose `label` may be MASKED or BAD. One thread, the `owner`, records the result.
 // `classes` is the number that are allowed.
-DEVICE Slope conclude_row(const Call& call, i64 row, int label, const Statistics& found, bool owner,
+DEVICE Saved conclude_row(const Call& call, i64 row, int label, const Statistics& found, bool owner,
                           Sums& sums, int classes) {
   const bool is_bad = found.negatives > 0 || (MASKS_CLASSES && classes == 0);
-  Evaluation result = {not_a_number(), Slope::of_bad_data(), not_a_number(), not_a_number()};
+  Evaluation result = {not_a_number(), Saved::of_bad_data(), not_a_number(), not_a_number()};
   if (label >= 0 && !is_bad) result = evaluate_row(call, found, label, classes);
   if (owner && !call.is_backward) {
     const Real loss = label == MASKED ? 0 : row_weight(call, row) * result.loss;
     sums.total += loss, sums.invalid += label >= 0 && is_bad;
     if (call.values) static_cast<Real*>(call.values)[row] = loss;
     if (HAS_ENTROPY) write_stats(call, row, label, found, result);
-    if (call.slopes) static_cast<Slope*>(call.slopes)[row] = label >= 0 ? result.slope : Slope{};
+    if (call.saved_rows)
+      static_cast<Saved*>(call.saved_rows)[row] = label >= 0 ? result.saved : Saved{};
   }
-  return result.slope;
+  return result.saved;
 }
 
-DEVICE Slope conclude_row(const Call& call, i64 row, int label, const Statistics& found, bool owner,
+DEVICE Saved conclude_row(const Call& call, i64 row, int label, const Statistics& found, bool owner,
                           Sums& sums) {
   return conclude_row(call, row, label, found, owner, sums, call.classes);
 }
 
-// A backward pass finds the slopes of long rows saved. Those of short rows it computes again,
-// which moves fewer bytes.
-DEVICE bool has_saved_slopes(const Call& call) {
-  return GRADIENT && call.is_backward && call.slopes;
+// A backward pass finds long rows saved. Short rows it scans again, which moves fewer bytes.
+DEVICE bool has_saved_rows(const Call& call) {
+  return GRADIENT && call.is_backward && call.saved_rows;
 }
 
-DEVICE Slope saved_slope(const Call& call, i64 row, int label) {
-  return label >= 0 ? static_cast<const Slope*>(call.slopes)[row] : Slope::of_bad_data();
+DEVICE Saved saved_row(const Call& call, i64 row, int label) {
+  return label >= 0 ? static_cast<const Saved*>(call.saved_rows)[row] : Saved::of_bad_data();
 }
 
-// Multiplies a row's slope by its weight, its upstream and `scale`, the call's `gradient_scale`.
-DEVICE Slope with_gain(const Call& call, i64 row, const Slope& slope, Real scale) {
-  const auto [maximum, a, b, label] = slope;
-  const Real common = common_slope(call);
-  const Real gain = row_weight(call, row) * scale * real_or(call.upstream, row, Real(1)) * common;
-  if (!HAS_ENTROPY) return {maximum, a * gain, b * gain, label * gain};
-  // Here `a` is 1 / sum, `b` the mean gap, and `label` the odds against the label.
+// Brings in the row's weight, its upstream and `scale`, the call's `gradient_scale`.
+DEVICE RowGradient row_gradient(const Call& call, i64 row, const Saved& saved, Real scale) {
+  const Real common = common_derivative(call);
+  const Real factor = row_weight(call, row) * scale * real_or(call.upstream, row, Real(1)) * common;
+#if HAS_ENTROPY  // then the log-probability, the entropy and the log-sum-exp each have an upstream
+  const auto [maximum, reciprocal, mean_below_max, odds] = saved;
   const char* upstream = locate(call.upstream, row);
   const Real of_entropy = common * load_real(call.upstream, upstream + call.upstream.step);
   const Real of_sum = common * load_real(call.upstream, upstream + 2 * call.upstream.step);
-  const Real of_p = of_sum - of_entropy * b;
-  return {maximum, a * (of_p - gain), a * of_entropy, gain / (1 + 1 / label) + of_p / (1 + label)};
+  const Real of_p = of_sum - of_entropy * mean_below_max;
+  const Real at_label = factor / (1 + 1 / odds) + of_p / (1 + odds);
+  return {maximum, reciprocal * (of_p - factor), 0, at_label, reciprocal * of_entropy};
+#else
+  return {saved.maximum, saved.per_term * factor, saved.per_weight * factor,
+          saved.at_label * factor};
+#endif
 }

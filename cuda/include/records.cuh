@@ -18,7 +18,7 @@ constexpr int MASKED = -1, BAD = -2;
 
 // The fields of a table.
 enum ByIndex { TOTAL, WEIGHT, COUNT, INDEX_FIELDS };
-enum Overlaps { TP, FP, FN, CROSS_ENTROPY, KEPT_WEIGHT, OVERLAPS };
+enum DiceSums { TP, FP, FN, CROSS_ENTROPY, KEPT_WEIGHT, DICE_FIELDS };
 
 struct Operand {
   char* address;
@@ -37,33 +37,53 @@ struct Partial {
   i64 count, invalid;
 };
 
-struct Call {
+struct Inputs {
   Operand input, target, mask, sample_weight, class_weight, class_mask, weight, parameter;
-  Operand denominator, upstream, gradient;
+  Operand denominator, upstream;
+};
 
+struct Outputs {
+  Operand gradient;
   Summary* summary;
-  void* value;
-  void* values;
+  void *value, *values, *second_gradient, *table;
+  double* results;
+};
+
+struct Intermediates {
   int* labels;
   double* sequence_scales;
-  void* slopes;
-  void* table;
-  double* results;
+  void *saved_rows, *table_gradient;
+};
+
+struct Scratch {
   u64* ticket;
   Partial* partials;
   void* piece_results;
+};
 
+struct Batch {
   i64 positions, sequence_length;
   double fixed_denominator, empty, grad_scale;
+};
 
-  i64 classes, indices, index_run, table_mean, has_labels, averages, keeps_all;
+struct Options {
+  i64 classes, has_labels, averages, keeps_all;
   i64 sentinel_count;
   u64 sentinels[9];
-  i64 ignores_nan, left_out[9];
+  i64 ignores_nan;
   double parameters[MAX_PARAMETERS], transform[4];
   float parameters32[MAX_PARAMETERS], transform32[4];
-
-  i64 is_backward, is_counted, samples, pieces, chunk;
-  i64 counting_chunk, tile_width, scratch, is_cleared;
-  i64 counting_pieces, counts_in_vectors, group, cache_bytes, vectorised, slices, sums_on_chip;
 };
+
+struct TableOptions {
+  i64 indices, index_run, table_mean, left_out[9];
+};
+
+struct Schedule {
+  i64 is_backward, is_counted, samples, pieces, chunk, counting_chunk;
+  i64 tile_width, scratch, is_cleared;
+  i64 counting_pieces, counts_in_vectors, group, piece_length;
+  i64 group_cache_bytes, thread_cache_bytes, vectorised, slices, sums_on_chip;
+};
+
+struct Call : Inputs, Outputs, Intermediates, Scratch, Batch, Options, TableOptions, Schedule {};

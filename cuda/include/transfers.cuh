@@ -1,9 +1,10 @@
 // Moving vectors in ways that plain loads and stores do not offer.
 #pragma once
-#include "backends/reduce.cuh"
+#include "reduce.cuh"
 
 // The launch's dynamic shared memory.
 extern __shared__ __align__(16) char shared_memory[];
+DEVICE Vector<>* shared_vectors() { return reinterpret_cast<Vector<>*>(shared_memory); }
 
 // From sm_80 on, a copy to shared memory takes no register, and the thread does not wait for it.
 // Its target is unwritten until the thread has committed and awaited the copy's group.

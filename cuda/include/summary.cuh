@@ -1,8 +1,8 @@
 // From the threads' sums to a call's Summary, with no further launch and no float atomics: each
 // block leaves a Partial, and the block that finishes last adds them up.
 #pragma once
-#include "backends/reduce.cuh"
-#include "problem/operands.cuh"
+#include "operands.cuh"
+#include "reduce.cuh"
 
 // One thread's share of a Partial.
 struct Sums {
