@@ -6,16 +6,16 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),)
 
-.PHONY: demo test test-all test-real-cupy test-oldest-numba lint examples examples-lm bench clean
+.PHONY: demo test test-slow test-all test-real-cupy test-oldest-numba lint examples examples-lm bench clean
 
 demo: $(VENV)/with-core
 	$(BIN)/python examples/next_character.py
 
-test: $(VENV)/with-test$(if $(filter 12,$(CUDA)),-cuda12)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(ARGS)
-
-test-all:
-	$(MAKE) test ARGS="--all $(ARGS)"
+test: SELECTION = -m "not slow"
+test-slow: SELECTION = -m slow
+test-all: SELECTION = --all
+test test-slow test-all: $(VENV)/with-test$(if $(filter 12,$(CUDA)),-cuda12)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(SELECTION) $(ARGS)
 
 # It has an environment of its own, because it needs PyTorch's CUDA build and that build's toolkit.
 test-real-cupy:

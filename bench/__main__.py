@@ -4,13 +4,18 @@ Without --loss or --shape, it runs the standard suite.
 """
 
 import argparse
+import contextlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from bench import report
 from bench.cases import CPU_SUITE, DTYPES, GPU_SUITE, LOSSES, MODES, OPTIONS, Case
 from bench.measure import GpuClock, HostClock, Result, measure
+from rawmask._arrays.device import get_device
+from rawmask._arrays.errors import BackendError
 
 PEERS = ["torch", "compile", "jax", "cupy", "liger", "quack", "cce"]
 # NumPy asks for huge pages by itself. Without them, the peers would lose to page faults.
@@ -34,19 +39,30 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("--kept", type=float, nargs="+", default=[1.0, 0.5, 0.15], help="fractions")
     parser.add_argument("--option", choices=OPTIONS, default="")
     parser.add_argument("--mode", choices=MODES, default="fused")
-    parser.add_argument(
-        "--backend", choices=["cpu", "cupy", "numba-cuda"], nargs="+", default=["cpu"]
-    )
+    parser.add_argument("--backend", choices=["cpu", "cupy", "numba-cuda"], nargs="+")
     parser.add_argument("--peers", choices=PEERS, nargs="*", default=PEERS)
     parser.add_argument("--graph", action="store_true", help="time the replay of CUDA graphs")
     parser.add_argument(
         "--sweep", action="store_true", help="--graph, with each launch setting varied"
+    )
+    parser.add_argument(
+        "--kernel", metavar="FILE.py:FUNCTION", help="your own function, as for `rawmask check`"
     )
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="folder for JSON and plot"
     )
     options = parser.parse_args(arguments)
+    options.backend = options.backend or ["cupy" if options.kernel else "cpu"]
+    if options.kernel:
+        options.loss = options.loss or LOSSES[0]
+        is_plain = options.mode == "fused" and not options.option and options.loss in LOSSES[:3]
+        has_rows = options.loss != LOSSES[0] or len(options.shape or "rc") == 2
+        if not (is_plain and has_rows) or "cpu" in options.backend:
+            parser.error(
+                f"--kernel needs a GPU, and one of {', '.join(LOSSES[:3])} with its gradient, no "
+                "--option and, with classes, two axes"
+            )
     if "cpu" in options.backend and len(options.backend) > 1:
         parser.error("the CPU and a GPU cannot share a run")
     if (options.graph or options.sweep) and options.backend == ["cpu"]:
@@ -74,6 +90,23 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
 
 def main(arguments: list[str]) -> None:
     options, cases = parse(arguments)
+    if not options.kernel:
+        return run(options, cases, None)
+    try:
+        from rawmask.lab._loading import Unchecked, loaded
+
+        get_device()
+    except (ImportError, BackendError) as error:
+        sys.exit(f"--kernel: {error}")
+    with contextlib.ExitStack() as stack:
+        try:
+            kernel = stack.enter_context(loaded(options.kernel))
+        except (ValueError, Unchecked) as error:
+            sys.exit(f"--kernel: {error}")
+        run(options, cases, kernel)
+
+
+def run(options: argparse.Namespace, cases: list[Case], kernel: Callable[..., Any] | None) -> None:
     on_gpu = options.backend != ["cpu"]
     clock = GpuClock() if on_gpu else HostClock()
     options.out.mkdir(parents=True, exist_ok=True)
@@ -90,6 +123,7 @@ def main(arguments: list[str]) -> None:
                 clock,
                 options.graph,
                 options.sweep,
+                kernel,
             )
         )
         print(file=sys.stderr)

@@ -24,7 +24,13 @@ class Contender(NamedTuple):
     capture: Callable[[Run], Run] | None = captured_by_cupy  # None if it makes the host wait
 
 
-def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> Iterator[Contender]:
+def everyone(
+    case: Case,
+    data: Data,
+    backends: list[str],
+    peers: list[str],
+    kernel: Callable[..., Any] | None = None,
+) -> Iterator[Contender]:
     on_gpu = backends != ["cpu"]
     if on_gpu:
         upload = get_device().upload
@@ -36,6 +42,10 @@ def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> I
         ours = Contender(name, "rawmask", _rawmask(case, placed, backend, int(data.mask.sum())))
         # CuPy cannot capture cuBLAS.
         yield ours._replace(capture=None) if case.loss == "linear_cross_entropy" else ours
+    if kernel:
+        arguments = placed.inputs[0], placed.target, *[placed.mask] * (not case.has_labels)
+        # It may make the host wait, which a capture would find out the hard way.
+        yield Contender(kernel.__name__, "peer", lambda: kernel(*arguments), _as_numpy, None)
     if case.option or case.loss == "token_stats":
         plain = replace(case, loss="cross_entropy") if case.loss == "token_stats" else case
         yield Contender(
@@ -55,6 +65,10 @@ def everyone(case: Case, data: Data, backends: list[str], peers: list[str]) -> I
         yield from jax_peer.contenders(case, data, on_gpu)
     if "cupy" in peers and on_gpu and case.loss in LOSSES[:3] and not case.option:
         yield Contender("CuPy", "peer", lambda: array_expressions(get_device().xp, case, placed))
+
+
+def _as_numpy(result: Any) -> np.ndarray:
+    return to_host(result if np.isscalar(result) else get_device().xp.asarray(result))
 
 
 def objective(

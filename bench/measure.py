@@ -15,13 +15,13 @@ import numpy as np
 from bench.cases import Case
 from bench.contenders import Contender, everyone
 from bench.sweep import variants
+from rawmask._backends.gpu.timing import EventClock, in_turn
 
 Result = dict[str, Any]
 
 # Peers round their half-precision intermediates, and sum millions of float32 terms in sequence.
 _TOLERANCES = {"float64": 1e-5, "float32": 2e-3, "float16": 5e-2, "bfloat16": 5e-2}
-_SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated within a sample
-_LONG_SAMPLE = 2.0
+_LONG_SAMPLE = 2.0  # seconds
 
 
 class HostClock:
@@ -51,25 +51,7 @@ class HostClock:
         return None
 
 
-class GpuClock:
-    """Events on the default stream, which CuPy and PyTorch share. JAX waits for its own."""
-
-    def __init__(self) -> None:
-        import cupy
-
-        self.cupy = cupy
-        self.larger_than_l2 = cupy.empty(2 * cupy.cuda.Device().attributes["L2CacheSize"], np.uint8)
-
-    def seconds(self, run: Callable[[], Any], calls: int) -> float:
-        start, stop = self.cupy.cuda.Event(), self.cupy.cuda.Event()
-        self.larger_than_l2.fill(0)
-        start.record()
-        for _ in range(calls):
-            run()
-        stop.record()
-        stop.synchronize()
-        return self.cupy.cuda.get_elapsed_time(start, stop) / 1000 / calls
-
+class GpuClock(EventClock):
     def peak_bytes(self, run: Callable[[], Any]) -> int | None:
         """From CuPy's and PyTorch's allocators."""
         pool, torch = self.cupy.cuda.MemoryPool(), sys.modules.get("torch")
@@ -138,24 +120,25 @@ def measure(
     clock: Any,
     graphs: bool = False,
     sweep: bool = False,
+    kernel: Callable[..., Any] | None = None,
 ) -> Result:
     data = case.data()
-    contenders = list(everyone(case, data, backends, peers))
+    contenders = list(everyone(case, data, backends, peers, kernel))
     contenders += variants(contenders[0]) if sweep and contenders[0].capture else []
     contenders, left_out = _agreeing(case, contenders)
     if graphs or sweep:
         contenders = _as_graphs(contenders, left_out)
-    calls = {x.name: max(1, int(_SHORTEST_SAMPLE / clock.seconds(x.run, 2))) for x in contenders}
-    samples: dict[str, list[float]] = {x.name: [] for x in contenders}
-    for _ in range(rounds):  # in turn, so that a noisy moment hits all alike
-        for x in contenders:
-            samples[x.name].append(clock.seconds(x.run, calls[x.name]))
+    samples = []
+    for times in in_turn({x.name: x.run for x in contenders}, clock, rounds):
+        samples.append(times)
         print(".", end="", file=sys.stderr, flush=True)
 
     output_bytes = sum(x.nbytes for x in data.inputs)
     rows = []
     for x in contenders:
-        low, median, high = statistics.quantiles(samples[x.name], n=4, method="inclusive")
+        low, median, high = statistics.quantiles(
+            [times[x.name] for times in samples], n=4, method="inclusive"
+        )
         moved = 2 * output_bytes if x.role == "copy" else case.least_bytes(data)
         outputs = output_bytes if x.role == "copy" or case.mode != "loss" else 0
         peak = clock.peak_bytes(x.run)

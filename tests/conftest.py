@@ -1,9 +1,31 @@
 import gc
+import re
 
 import numpy as np
 import pytest
 
 from tests import backends
+
+# Compiling takes most of a test run. So `make test` runs these, which need few kernels but meet
+# every loss on every backend. The others get the marker `slow`.
+QUICK = (
+    "autodiff/",
+    "emulator/",
+    "lab/",
+    "arrays/test_devices",
+    "problem/test_errors",
+    "project/test_(structure|docstrings)",
+    r"test_(class|pointwise)_losses\[.*-float32\]",
+    r"test_losses.py::test_(weights|backward_pass)\[.*-(cross_entropy|mse_loss)\]",
+    "test_images_and_volumes",
+    r"test_token_stats\[.*\{\}",
+    "test_linear.py::test_reductions_and_options",
+    "test_linear_token_stats",
+    "test_linear_losses_with_logit_options",
+    "losses/test_(denominators|masks|reported_faults).py.*cpu",
+    "torch/test_torch_adapter.py::test_(it_is_a_drop_in|every_loss_with_rawmasks_keywords)",
+    "cli/test_shards",
+)
 
 
 def pytest_addoption(parser):
@@ -23,7 +45,12 @@ def pytest_sessionfinish():
     gc.freeze()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if not re.search("|".join(QUICK), item.nodeid):
+            item.add_marker("slow")
+
     def is_wanted(item):
         if item.get_closest_marker("exhaustive") and not config.getoption("all"):
             return False

@@ -2,7 +2,7 @@
 // maximum rises. That saves a read of the row, and costs an exponential for each element.
 #include "warp.cuh"
 
-extern "C" __global__ void online_softmax(const float* logits, const int* labels, float* losses,
+extern "C" __global__ void online_softmax(const float* logits, const long long* labels, float* losses,
                                           float* gradient, int rows, int classes, float scale) {
   const Row row(logits, labels, losses, gradient, classes);
   if (row.label < 0) return row.clear();

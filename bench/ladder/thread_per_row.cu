@@ -2,7 +2,7 @@
 //
 // It already has the one idea that matters most: read the label first, and never touch a masked
 // row. But it reads each kept row three times, and neighbouring threads read far apart.
-extern "C" __global__ void thread_per_row(const float* logits, const int* labels, float* losses,
+extern "C" __global__ void thread_per_row(const float* logits, const long long* labels, float* losses,
                                           float* gradient, int rows, int classes, float scale) {
   const long long row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= rows) return;

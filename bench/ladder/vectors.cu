@@ -5,7 +5,7 @@
 // rows of any length, and keeps the row on the chip so that it is read only once.
 #include "warp.cuh"
 
-extern "C" __global__ void vectors(const float* logits, const int* labels, float* losses,
+extern "C" __global__ void vectors(const float* logits, const long long* labels, float* losses,
                                    float* gradient, int rows, int classes, float scale) {
   const Row row(logits, labels, losses, gradient, classes);
   const float4* x = reinterpret_cast<const float4*>(row.x);

@@ -20,7 +20,7 @@ struct Row {
   const float* x;
   float *g, *loss;
 
-  __device__ Row(const float* logits, const int* labels, float* losses, float* gradient,
+  __device__ Row(const float* logits, const long long* labels, float* losses, float* gradient,
                  int classes)
       : label(labels[index]),
         classes(classes),

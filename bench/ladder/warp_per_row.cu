@@ -4,7 +4,7 @@
 // The price is a reduction, which shuffles do without touching memory.
 #include "warp.cuh"
 
-extern "C" __global__ void warp_per_row(const float* logits, const int* labels, float* losses,
+extern "C" __global__ void warp_per_row(const float* logits, const long long* labels, float* losses,
                                         float* gradient, int rows, int classes, float scale) {
   const Row row(logits, labels, losses, gradient, classes);
   if (row.label < 0) return row.clear();

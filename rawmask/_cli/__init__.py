@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import click
@@ -19,6 +20,7 @@ from rawmask._cli.evaluation import evaluate_files
 from rawmask._cli.stored import FileError
 from rawmask._cli.wording import flag, in_flags, printable
 from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Parameter
+from rawmask._problem.layout import FLOAT_KINDS
 from rawmask._problem.options import BACKENDS, REDUCTIONS
 from rawmask._problem.record import PARAMETER_ARRAYS
 
@@ -123,7 +125,7 @@ class _Group(click.Group):
 
 @click.group(cls=_Group)
 def main() -> None:
-    """Masked losses for saved arrays."""
+    """Masked losses for saved arrays, and a lab for your own kernels."""
 
 
 @main.command("eval", epilog=f"LOSS is one of: {', '.join(LOSSES)}.")
@@ -181,6 +183,73 @@ def evaluate(loss: str, **flags: object) -> None:
     given = {name: None if x is _NO_VALUE else x for name, x in flags.items() if x is not None}
     with _ending_in_one_line():
         evaluate_files(loss, given)
+
+
+def _lab() -> ModuleType:
+    try:
+        return importlib.import_module("rawmask.lab._commands")
+    except ImportError as error:
+        raise BackendError(str(error)) from None
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def emulate(script: str, arguments: tuple[str, ...]) -> None:
+    """Run a CuPy or Numba CUDA script without a GPU.
+
+    The exit status is the script's, or 1 after a kernel's fault, which is printed with its line.
+    """
+    with _ending_in_one_line():
+        status = _lab().emulate(script, arguments)
+    sys.exit(status)
+
+
+class _TakingShapes(click.Command):
+    """Click's options take a fixed number of values, but a shape has any number of sizes."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for argument in args:
+            if joined[-2:-1] == ["--shape"] and argument.isdigit():
+                joined[-1] += f" {argument}"
+            else:
+                joined += argument.split("=", 1) if argument.startswith("--shape=") else [argument]
+        return super().parse_args(ctx, joined)
+
+
+def _shapes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> object:
+    try:
+        return [[int(x) for x in text.split()] for text in texts] or None
+    except ValueError:
+        raise click.BadParameter("expected whole numbers, as in --shape 64 1000.") from None
+
+
+@main.command(cls=_TakingShapes)
+@click.argument("function", metavar="FILE.py:FUNCTION")
+@click.option("--loss", required=True, help="The loss that it implements, such as cross_entropy.")
+@click.option(
+    "--dtype", type=click.Choice(list(FLOAT_KINDS)), default="float32", help="[default: float32]"
+)
+@click.option(
+    "--shape",
+    multiple=True,
+    callback=_shapes,
+    metavar="N...",
+    help="An input shape to try; may be repeated. [default: sizes that expose mistakes]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def check(function: str, loss: str, dtype: str, shape: object, as_json: bool) -> None:
+    """Check your own CUDA kernel of a masked loss, with or without a GPU.
+
+    For a loss with labels, FUNCTION gets (input, labels), in which -100 is ignored. For a pointwise
+    loss it gets (input, target, mask). These are CuPy arrays. It returns (value, gradient).
+
+    The exit status is 0 without a fault, 1 with one, and 2 if it could not be checked.
+    """
+    with _ending_in_one_line():
+        status = _lab().check_file(function, loss.replace("-", "_"), dtype, shape, as_json)
+    sys.exit(status)
 
 
 @main.command()

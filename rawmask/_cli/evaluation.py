@@ -97,10 +97,9 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
             output.complete()
         for output in outputs.values():
             output.publish()
-        for message in dict.fromkeys(
-            in_flags(x.message) for x in caught if x.category is UserWarning
-        ):
-            warn(message.split(": ", 1)[-1])
+        messages = (in_flags(x.message) for x in caught if x.category is UserWarning)
+        for message in dict.fromkeys(x.split(": ", 1)[-1] for x in messages):
+            warn(message)
         report(job, score, as_json)
 
 

@@ -199,7 +199,7 @@ def token_stats(
 ) -> TokenStats[Variable, Array]:
     """Each label's log-probability and each row's entropy, both differentiable, in one pass.
 
-    >>> stats = token_stats([[0.0, 0.0], [0.0, 0.0]], [1, -100])
+    >>> stats = token_stats([[0.0, 0.0], [0.0, 0.0]], [0, -100])
     >>> stats.entropy.value.round(4).tolist(), stats.correct.tolist()
     ([0.6931, 0.0], [True, False])
     """

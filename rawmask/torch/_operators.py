@@ -36,6 +36,8 @@ from rawmask.torch._passes import (
 CONSTANTS = (*(x for x in INPUTS if x not in ("input", "upstream")), *TEACHERS, "numbers")
 Constants = list[Tensor | None]  # in that order
 _PLAIN = {Tensor, torch.nn.Parameter}
+# PyTorch caches compiled graphs on disk, and would not notice that an operator's outputs changed.
+_REVISION = 2
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -136,7 +138,7 @@ def _decode(
     tensors: Any = {
         name: given[name] for name in (*first, *CONSTANTS) if given.get(name) is not None
     }
-    arguments = dict(_parse(settings))
+    arguments = {key: x for key, x in _parse(settings).items() if key != "revision"}
     if names := arguments.pop("numbers", None):
         arguments |= dict(zip(names, tensors.pop("numbers").tolist(), strict=True))
     return tensors, arguments
@@ -152,7 +154,7 @@ def _pinned(value: Any) -> Any:
 
 @torch.compiler.assume_constant_result
 def _as_text(settings: Arguments) -> str:
-    return json.dumps(settings, default=lambda number: number.item())
+    return json.dumps({**settings, "revision": _REVISION}, default=lambda number: number.item())
 
 
 _parse = functools.lru_cache(maxsize=256)(json.loads)

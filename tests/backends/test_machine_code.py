@@ -15,9 +15,9 @@ from rawmask._backends.jit.binding import bind
 from rawmask._problem import catalogue
 from rawmask._problem.catalogue import JENSEN_SHANNON, task_for, variant
 from rawmask._problem.record import CALL, OPERAND, PARTIAL, SUMMARY
+from rawmask.lab._emulator import toolchain
 from tests import backends
-from tests.emulator import machine_code, toolchain
-from tests.emulator.executable import Grid
+from tests.emulator import machine_code
 
 pytestmark = pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
 BFLOAT16, FLOAT16 = named_dtype("bfloat16"), np.dtype(np.float16)
@@ -268,5 +268,5 @@ def test_the_cpp_records_match_pythons():
     with backends.opened("cupy@emulator") as backend:
         gpu = backend.emulator
         out = gpu.xp.empty(len(fields), "u8")
-        get_device().launch(Program("offsets", "cuda", code), Grid(1, 1), (out,))
+        get_device().launch(Program("offsets", "cuda", code), (1, 1, 0), (out,))
         assert gpu.numpy(out).tolist() == [records[s].fields[field][1] for s, field in fields]

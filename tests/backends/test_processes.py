@@ -112,7 +112,7 @@ def test_a_later_process_compiles_nothing_and_loads_no_framework():
 import sys, numba.core.event, rawmask as rm
 with numba.core.event.install_recorder("numba:run_pass") as compiled:
     rm.mse_loss([3.0], [1.0])
-slow_imports = {"cupy", "numba.cuda", "numba_cuda", "torch", "jax", "ml_dtypes"}
+slow_imports = {"cupy", "numba.cuda", "numba_cuda", "torch", "jax", "ml_dtypes", "rawmask.lab"}
 print(len(compiled.buffer), sorted(slow_imports & set(sys.modules)))
 """
     assert python(code) == "0 []\n"

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from rawmask._arrays.device import Program
-from tests.emulator import toolchain
+from rawmask.lab._emulator import toolchain
 
 
 class Loop(NamedTuple):

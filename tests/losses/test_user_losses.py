@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import rawmask as rm
-from rawmask._backends.jit import elementary
+from rawmask._backends.jit import formulas, inline
+from rawmask._backends.jit.elementary import exp
+from rawmask._losses import evaluate
+from rawmask._problem.catalogue import Formula
 
 
 @rm.pointwise_loss
@@ -117,16 +120,22 @@ def test_what_is_no_function_of_two_scalars_is_refused():
             rm.pointwise_loss(function)
 
 
-def poisson_as_a_formula(x, y):
-    rate = elementary.exp(x)
+@inline
+def poisson_formula(x, y):
+    rate = exp(x)
     return rate - y * x, rate - y
 
 
-@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @np.errstate(all="ignore")
-def test_a_formulas_exp_is_right_everywhere(compiled_by_numba, dtype):
+def test_the_exp_of_a_new_formula_is_right_everywhere(compiled_by_numba, monkeypatch, dtype):
+    monkeypatch.setattr(formulas, "poisson", poisson_formula, raising=False)
+    entry = Formula("poisson_loss", "pointwise", "poisson")
     x = np.array([-800, -100, -3, 0, 2.5, 80, 88.5, 100, 700, 800, np.inf, np.nan], dtype)
     found = compiled_by_numba.run(
-        rm.pointwise_loss(poisson_as_a_formula), x, np.zeros_like(x), reduction="none"
-    ).grad
-    np.testing.assert_allclose(found, np.exp(x), rtol=4 * np.finfo(dtype).eps, atol=1e-37)
+        lambda x, y, **options: evaluate.run(entry, options, input=x, target=y),
+        x,
+        np.zeros_like(x),
+        reduction="none",
+    )
+    np.testing.assert_allclose(found.grad, np.exp(x), rtol=4 * np.finfo(dtype).eps, atol=1e-37)

@@ -110,7 +110,28 @@ def test_the_gpu_report_rehearses(tmp_path):
     assert len(list(tmp_path.iterdir())) <= 8
     assert len(json.loads((tmp_path / "cpu.json").read_text())["results"]) == 2
     rungs = [line.split("|") for line in (tmp_path / "ladder.log").read_text().splitlines()[2:]]
-    assert [float(rung[3]) for rung in rungs] == [2.5, 2.5, 2, 2, 1.5]
+    assert [float(rung[3]) for rung in rungs] == pytest.approx(
+        [5 / 3, 5 / 3, 4 / 3, 4 / 3, 1], abs=0.02
+    )
+    assert [rung[4].strip() for rung in rungs[:2]] == ["13%", "100%"]
+
+
+@pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
+def test_the_ladder_refuses_a_rung_that_multiplies_by_its_mask():
+    from bench.ladder import __main__ as ladder
+
+    rung = ladder.program("thread_per_row")
+    with pytest.raises(SystemExit, match="masking fault"):
+        ladder.checked(rung._replace(code=rung.code.replace("g[j] = 0;", "g[j] = 0 * x[j];")))
+
+
+@pytest.mark.hardware
+def test_a_users_kernel_enters_the_benchmark(tmp_path):
+    kernel = "examples/kernels/raw_cross_entropy.py:cross_entropy"
+    flags = "--shape 8 200 --kept 0.5 --rounds 2 --peers cupy"
+    command.main(["--kernel", kernel, "--out", str(tmp_path), *flags.split()])
+    (result,) = json.loads((tmp_path / "gpu.json").read_text())["results"]
+    assert "cross_entropy" in {row["name"] for row in result["contenders"]}
 
 
 @pytest.mark.hardware

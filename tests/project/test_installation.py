@@ -70,6 +70,21 @@ def test_it_runs_outside_the_checkout(tmp_path, how):
     code = "from rawmask._backends.gpu import cpp; print(cpp.build(cpp.Kernel('count'), 90).code)"
     assert "close_sequence" in call(python, "-c", code, cwd=tmp_path)
 
+    if how == "wheel" and sys.platform == "linux":
+        shutil.copytree(ROOT / "examples/kernels", tmp_path / "kernels")
+        check = [
+            environment / "bin" / "rawmask",
+            "check",
+            "--loss",
+            "mse_loss",
+            "kernels/numba_mse.py:mse",
+        ]
+        refused = subprocess.run(check, cwd=tmp_path, capture_output=True, text=True)
+        assert refused.returncode == 2 and refused.stderr.endswith("pip install 'rawmask[lab]'\n")
+        pip = [sys.executable, "-m", "pip", "--python", python]
+        call(*pip, "install", "--no-compile", f"{package}[lab]", cwd=tmp_path)
+        assert "No fault found" in call(*check, cwd=tmp_path)
+
 
 def test_no_extra_pins_what_pytorchs_cuda_build_does():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]

@@ -26,11 +26,16 @@ MAY_IMPORT = {
     "_losses": CORE,
     "torch": CORE | {""},
     "_cli": CORE | {""},
+    "lab": CORE | {""},
     "transformers": {"_arrays", "torch"},
 }
 COMPILING = r"^@(inline|interleaved|shared|emits|overload)"
-ONLY_FOR_PLANS = {"FLOAT32", "FLOAT64", "INSTALL_ADVICE", "SETTINGS", "STATIC_SHARED"}
-INTERNALS = {"_backends/jit/cpu_internals.py", "_backends/numba_cuda/internals.py"}
+ONLY_FOR_PLANS = {"MEANS", "FLOAT32", "FLOAT64", "INSTALL_ADVICE", "SETTINGS", "STATIC_SHARED"}
+INTERNALS = {
+    "_backends/jit/cpu_internals.py",
+    "_backends/numba_cuda/internals.py",
+    "lab/_ordinary/numba_cuda.py",
+}
 
 
 def imports(path):
@@ -49,11 +54,11 @@ def test_imports_run_one_way(package):
     own = {f"{x}.".split(".")[1] for x in names if x.split(".")[0] == "rawmask"}
     assert own and own <= MAY_IMPORT[package] | {package}
     libraries = {x.split(".")[0] for x in names}
-    assert package in ("_backends", "_cli") or not libraries & {"numba", "llvmlite"}
+    assert package in ("_backends", "_cli", "lab") or not libraries & {"numba", "llvmlite"}
     assert package not in CORE or not libraries & {"torch", "jax", "transformers"}
 
 
-def test_two_modules_hold_all_use_of_numbas_internals():
+def test_three_modules_hold_all_use_of_numbas_internals():
     private = r"numba\.(core|np|cpython|cuda\.\w+\.)|llvmlite\.binding"
     assert INTERNALS == {
         str(path.relative_to(ROOT / "rawmask"))

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from typing import Any
 
-from tests.emulator.driver import LEGACY, PER_THREAD, CudaError, Driver, Event, Queue
+from rawmask.lab._emulator.driver import LEGACY, PER_THREAD, CudaError, Driver, Event, Queue
 from tests.real_cupy.calls import FloatPointer, IntPointer, Word, WordPointer, ignore, implements
 
 PATIENCE = 50  # a host that asks this often whether some work is done is waiting for it
@@ -143,8 +143,7 @@ ignore("cudaThreadExchangeStreamCaptureMode", "cudaGraphUpload")
 
 @implements("cudaStreamBeginCapture")
 def begin_capture(stream: Word) -> None:
-    queue_of(stream).begin_capture()
-    capture = queue_of(stream).capture()
+    capture = queue_of(stream).begin_capture()
     _objects[capture.id] = capture
 
 
@@ -163,8 +162,9 @@ def get_capture_status(stream: Word, status: IntPointer) -> None:
 @implements("cudaStreamGetCaptureInfo")
 def get_capture_info(stream: Word, status: IntPointer, id: WordPointer, graph: WordPointer) -> None:
     get_capture_status(stream, status)
-    for result in filter(None, (id, graph)) if status[0] else ():
-        result[0] = queue_of(stream).capture().id
+    if status[0] and (capture := queue_of(stream).capture()):
+        for result in filter(None, (id, graph)):
+            result[0] = capture.id
 
 
 @implements("cudaGraphGetNodes")

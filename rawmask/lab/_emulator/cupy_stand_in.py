@@ -1,41 +1,67 @@
 """As much of CuPy as rawmask and its docs use. rawmask's own device object runs on top of it."""
 
+from __future__ import annotations
+
 import functools
+from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from rawmask._arrays.device import Program
-from tests.emulator import arrays, blas, memory, streams
-from tests.emulator.driver import CudaError, Driver
-from tests.emulator.executable import MAX_DYNAMIC_SHARED, Grid, Kernel, KernelFault
+from rawmask.lab._emulator import arrays, blas, memory, streams
+from rawmask.lab._emulator.driver import CudaError
+from rawmask.lab._emulator.executable import DEFAULT_SHARED, MAX_DYNAMIC_SHARED, Grid, Kernel
+from rawmask.lab._emulator.faults import KernelFault
+from rawmask.lab._emulator.streams import CupyDriver
+
+if TYPE_CHECKING:
+    from rawmask.lab._emulator.device import EmulatedGpu
 
 _COMPUTE_32F, _COMPUTE_64F = 68, 70
 
 
+def as_parameter(argument: object) -> np.ndarray:
+    """As in CuPy, an int is an int64 and a float is a float64."""
+    if argument is None or isinstance(argument, arrays.BaseArray):
+        return np.array(0 if argument is None else argument.data.ptr, np.uint64)
+    return np.asarray(argument)
+
+
 class Function(Kernel):
-    def __init__(self, gpu, program: Program) -> None:
+    def __init__(self, gpu: EmulatedGpu, program: Program) -> None:
         super().__init__(program, gpu.properties)
-        self.gpu, self.device = gpu, Driver.active.device
+        self.gpu, self.device = gpu, CupyDriver.active.device
         self.ptr = self.kernel = self
 
-    def __call__(self, blocks, threads, arguments, shared_mem=0) -> None:
+    def __call__(
+        self,
+        blocks: tuple[int],
+        threads: tuple[int],
+        arguments: Sequence[object],
+        shared_mem: int = 0,
+    ) -> None:
         self.check_launch(grid := Grid(*blocks, *threads, shared_mem))
-        if self.device != Driver.active.device:
+        if self.device != CupyDriver.active.device:
             raise KernelFault("the kernel was loaded on another device than the current one")
-        self.gpu.queue_kernel(self, grid, self.executable.pack(arguments))
+        self.gpu.queue_kernel(self, grid, self.pack([*map(as_parameter, arguments)]))
 
 
-def _gemm_ex(gpu, handle, transa, transb, m, n, k, alpha, *rest):
-    Driver.active.queue.refuse_capture("a cuBLAS call")
+def _gemm_ex(gpu: EmulatedGpu, handle: int, *arguments: Any) -> None:
+    transa, transb, m, n, k, alpha, *rest = arguments
+    CupyDriver.active.queue.refuse_capture("a cuBLAS call")
     a, b, (beta, *c), (compute_type, _) = rest[:3], rest[3:6], rest[6:10], rest[10:]
     if (a[1] == blas.FLOAT64) != (compute_type == _COMPUTE_64F):
         raise CudaError("NOT_SUPPORTED", f"type {a[1]} is not computed as {compute_type}")
-    matrices = blas.matrix(*a, m, k, transa), blas.matrix(*b, k, n, transb), blas.matrix(*c, m, n)
-    product = blas.Product(*matrices, alpha, beta, gpu.properties.architecture)
+    shapes = (*a, m, k, transa), (*b, k, n, transb), (*c, m, n)
+    left, right, result = matrices = [blas.matrix(*x) for x in shapes]
+    product = blas.Product(left, right, result, alpha, beta, gpu.properties.architecture)
     *factors, out = (
         SimpleNamespace(host=x, allocation=memory.Allocation.at(x.ctypes.data)) for x in matrices
     )
 
-    def multiply():
+    def multiply() -> None:
         product()
         arrays.mark_written(out.allocation, out.host)
 
@@ -43,7 +69,7 @@ def _gemm_ex(gpu, handle, transa, transb, m, n, k, alpha, *rest):
     arrays.submit(multiply, factors * (k > 0) + [out] * product.accumulates, writes=[out])
 
 
-def cupy_stand_in(gpu) -> SimpleNamespace:
+def cupy_stand_in(gpu: EmulatedGpu) -> SimpleNamespace:
     properties = gpu.properties
 
     class Device(streams.Device):
@@ -54,6 +80,9 @@ def cupy_stand_in(gpu) -> SimpleNamespace:
                 "MaxSharedMemoryPerBlockOptin": properties.shared_per_block,
                 "MaxSharedMemoryPerMultiprocessor": properties.shared_per_multiprocessor,
                 "L2CacheSize": 1024,
+                "MaxThreadsPerBlock": 1024,
+                "MaxSharedMemoryPerBlock": DEFAULT_SHARED,
+                "WarpSize": 32,
             }
         )
 
@@ -69,16 +98,16 @@ def cupy_stand_in(gpu) -> SimpleNamespace:
         Module=Module,
         Stream=streams.Stream,
         Event=streams.Event,
-        get_current_stream=lambda: Driver.active.streams[Driver.active.device],
+        get_current_stream=lambda: CupyDriver.active.streams[CupyDriver.active.device],
         get_cublas_handle=lambda: 0,
         **{
             name: getattr(memory, name)
             for name in ("MemoryPointer", "MemoryPool", "alloc", "using_allocator")
         },
         runtime=SimpleNamespace(
-            getDevice=lambda: Driver.active.device,
-            setDevice=lambda index: setattr(Driver.active, "device", index),
-            getDeviceCount=lambda: len(Driver.active.streams),
+            getDevice=lambda: CupyDriver.active.device,
+            setDevice=lambda index: setattr(CupyDriver.active, "device", index),
+            getDeviceCount=lambda: len(CupyDriver.active.streams),
         ),
         driver=SimpleNamespace(
             funcSetAttribute=Function.set_attribute,

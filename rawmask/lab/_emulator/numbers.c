@@ -92,3 +92,39 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   }
   return result;
 }
+
+// `x` in 16 bits, rounded in the direction of one of <fenv.h>'s modes.
+uint16_t directed(double x, int mode, uint16_t (*to)(float), float (*from)(uint16_t)) {
+  const uint16_t bits = to(round_to_odd(x));
+  const int wants_larger = mode == (x < 0 ? FE_DOWNWARD : FE_UPWARD);
+  const double found = fabs(from(bits));
+  return wants_larger ? bits + (found < fabs(x)) : bits - (found > fabs(x));
+}
+
+uint64_t reverse_bits(uint64_t x) {
+  uint64_t reversed = 0;
+  for (int i = 0; i < 64; i++) reversed = reversed << 1 | (x >> i & 1);
+  return reversed;
+}
+
+uint32_t look_up_bits(uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
+  uint32_t result = 0;
+  for (int i = 0; i < 8; i++)
+    if (table >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  return result;
+}
+
+uint32_t find_set_bit(uint32_t mask, uint32_t base, int32_t offset) {
+  if (!offset) return mask >> base & 1 ? base : ~0u;
+  const int step = offset > 0 ? 1 : -1;
+  for (int i = base; i >= 0 && i < 32; i += step)
+    if (mask >> i & 1 && !(offset -= step)) return i;
+  return ~0u;
+}
+
+uint32_t dot_bytes(uint32_t a, uint32_t b, int a_is_signed, int b_is_signed) {
+  uint32_t sum = 0;
+  for (int i = 0; i < 4; i++, a >>= 8, b >>= 8)
+    sum += (a_is_signed ? (int8_t)a : (uint8_t)a) * (b_is_signed ? (int8_t)b : (uint8_t)b);
+  return sum;
+}

@@ -5,14 +5,21 @@ import ctypes
 import ml_dtypes
 import numpy as np
 
-from tests.emulator.driver import CudaError
-from tests.emulator.memory import Allocation
+from rawmask.lab._emulator.driver import CudaError
+from rawmask.lab._emulator.memory import Allocation
 
 FLOAT32, FLOAT64 = 0, 1  # cudaDataType
-DTYPES = {FLOAT32: np.float32, FLOAT64: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
+DTYPES: dict[int, type] = {
+    FLOAT32: np.float32,
+    FLOAT64: np.float64,
+    2: np.float16,
+    14: ml_dtypes.bfloat16,
+}
 
 
-def matrix(address, type, leading, rows, columns, is_transposed=False) -> np.ndarray:
+def matrix(
+    address: int, type: int, leading: int, rows: int, columns: int, is_transposed: int = False
+) -> np.ndarray:
     if is_transposed:
         return matrix(address, type, leading, columns, rows).T
     if leading < max(1, rows):
@@ -21,13 +28,23 @@ def matrix(address, type, leading, rows, columns, is_transposed=False) -> np.nda
     if not rows * columns:
         return np.empty((rows, columns), dtype)
     memory, strides = Allocation.at(address), (dtype.itemsize, leading * dtype.itemsize)
+    if not memory:
+        raise CudaError("INVALID_VALUE", "a matrix is not in device memory")
     return np.ndarray((rows, columns), dtype, memory.bytes, address - memory.address, strides)
 
 
 class Product:
     """`alpha` and `beta` are addresses. Half precision is summed in float32."""
 
-    def __init__(self, left, right, out, alpha: int, beta: int, architecture: int) -> None:
+    def __init__(
+        self,
+        left: np.ndarray,
+        right: np.ndarray,
+        out: np.ndarray,
+        alpha: int,
+        beta: int,
+        architecture: int,
+    ) -> None:
         self.real = ctypes.c_double if left.itemsize == 8 else ctypes.c_float
         if left.dtype != right.dtype or out.dtype not in (left.dtype, np.dtype(self.real)):
             types = f"{left.dtype} and {right.dtype} into {out.dtype}"

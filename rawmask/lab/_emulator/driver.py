@@ -3,8 +3,6 @@
 Nothing runs until the host waits for it, and then only what it is ordered after. So a missing wait
 meets unwritten memory, and memory that was let go too soon is found freed. The rules of capture are
 those of the CUDA Programming Guide, "Prohibited and Unhandled Operations".
-
-Both the stand-in for CuPy and `tests.real_cupy` run on this.
 """
 
 import gc
@@ -12,10 +10,14 @@ import itertools
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 LEGACY, PER_THREAD = 1, 2  # the handles of CUDA's two default streams
 QUEUE_DEPTH = 500  # as on a GPU, a host that is this far ahead has to wait
+
+Action = Callable[[], object]
+After = Sequence[tuple["Queue", int]]  # each has done so many things
 
 
 class HostAccess(AssertionError):
@@ -31,9 +33,9 @@ class CudaError(HostAccess):
 
 
 class Driver:
-    active: "Driver"  # that of the current `emulated_gpu` block
-
-    def __init__(self, devices: int) -> None:
+    def __init__(self, devices: int, is_eager: bool = False) -> None:
+        """If it `is_eager`, work runs at once, so that a fault is raised where it was queued."""
+        self.is_eager = is_eager
         self.device, self.lock, self.handles = 0, threading.RLock(), itertools.count(0x10000, 16)
         self.host_waits = self.operations = 0
         self.captures: list[Capture] = []
@@ -71,7 +73,7 @@ class Capture:
 
     origin: "Queue"
     id: int
-    actions: list = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
     # For each stream that takes part: the actions that its next one would come after.
     follows: dict["Queue", frozenset[int]] = field(default_factory=dict)
     is_valid: bool = True
@@ -102,26 +104,27 @@ class Queue:
 
     def __init__(self, driver: Driver, device: int, is_blocking: bool) -> None:
         self.driver, self.device, self.is_blocking = driver, device, is_blocking
-        self.waiting, self.submitted, self.done = deque(), 0, 0
+        self.waiting: deque[tuple[Action, After, bool]] = deque()
+        self.submitted = self.done = 0
 
     @property
     def legacy(self) -> "Queue":
         return self.driver.queues[self.device, LEGACY]
 
-    def submit(self, action) -> None:
+    def submit(self, action: Action) -> None:
         """A kernel, a fill, a copy or a product."""
         self.driver.operations += 1
         if not (capture := self.capture()):
             self._append(action)
-            return self.run_until(self.submitted - QUEUE_DEPTH)
+            return self.run_until(self.submitted - QUEUE_DEPTH * (not self.driver.is_eager))
         if not capture.is_valid:
             raise CudaError("STREAM_CAPTURE_INVALIDATED")
         capture.follows[self] |= {len(capture.actions)}
         capture.actions.append(action)
 
-    def release(self, allocation) -> None:
+    def release(self, free: Action) -> None:
         """A pool gives freed memory to the next work on the stream that allocated it."""
-        self._append(allocation.free, is_release=True)
+        self._append(free, is_release=True)
 
     def synchronize(self) -> None:
         self.refuse_capture("a wait of the host")
@@ -140,7 +143,7 @@ class Queue:
     def wait_event(self, event: Event) -> None:
         if (capture := self.capture()) and capture is not event.capture:
             capture.refuse("STREAM_CAPTURE_ISOLATION", "a capture waits for work outside it")
-        if event.capture not in self.driver.captures:
+        if not event.capture or event.capture not in self.driver.captures:
             self._append(lambda: None, after=[(event.queue, event.count)])
         elif self is self.legacy:
             event.capture.refuse("STREAM_CAPTURE_IMPLICIT", "the legacy stream waits for a capture")
@@ -165,13 +168,14 @@ class Queue:
         if capture := self.capture():
             capture.refuse("STREAM_CAPTURE_UNSUPPORTED", f"{what} cannot be captured")
 
-    def begin_capture(self) -> None:
+    def begin_capture(self) -> Capture:
         if self is self.legacy:
             raise CudaError("STREAM_CAPTURE_UNSUPPORTED", "the legacy stream cannot be captured")
         if self.capture():
             raise CudaError("ILLEGAL_STATE", "the stream is already being captured")
         capture = Capture(self, next(self.driver.handles), follows={self: frozenset()})
         self.driver.captures.append(capture)
+        return capture
 
     def end_capture(self) -> Capture:
         if not (capture := self.capture()) or capture.origin is not self:
@@ -189,7 +193,7 @@ class Queue:
 
     # Running
 
-    def _append(self, action, after=(), is_release: bool = False) -> None:
+    def _append(self, action: Action, after: After = (), is_release: bool = False) -> None:
         if self is self.legacy:  # it and the blocking streams wait for each other
             others = [x for x in list(self.driver.queues.values()) if x.device == self.device]
             after = [*after, *((x, x.submitted) for x in others if x.is_blocking and x.waiting)]
@@ -221,7 +225,10 @@ class Queue:
         gc.disable()  # a destructor that called CUDA would let later work overtake this
         try:
             action()
-        except AssertionError:  # what comes after a fault would only repeat it
+        except (
+            AssertionError,
+            NotImplementedError,
+        ):  # what comes after a fault would only repeat it
             self.waiting.clear()
             self.done = self.submitted
             raise

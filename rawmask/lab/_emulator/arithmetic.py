@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.emulator.ptx import Instruction, UnknownPtx, bits, require
+from rawmask.lab._emulator.faults import UnknownPtx
+from rawmask.lab._emulator.ptx import Instruction, bits, require
 
 Read = Callable[[str, str], str]  # (operand, PTX type) -> C expression
 
@@ -20,6 +21,7 @@ _FLOAT = {
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "fma": "fma{f}({0}, {1}, {2})",
+    "mad": "fma{f}({0}, {1}, {2})",
     "neg": "-{0}",
     "abs": "fabs{f}({0})",
     "min": "fmin{f}({0}, {1})",
@@ -42,8 +44,11 @@ _INTEGER = {
     "mul.wide": "(uint64_t){0} * {1}",
     "mad.lo": "(uint64_t){0} * {1} + {2}",
     "mad.wide": "(uint64_t){0} * {1} + {2}",
-    "div": "{1} ? {0} / {1} : -1",
-    "rem": "{1} ? {0} % {1} : -1",
+    "mad.hi": "((unsigned __int128)((__int128){0} * {1}) >> {n}) + {2}",
+    "mul24.lo": "extract_bits({0}, 0, 24, {signed}) * extract_bits({1}, 0, 24, {signed})",
+    "sad": "({0} < {1} ? {1} - {0} : {0} - {1}) + {2}",
+    "div": "{1} ? (__int128){0} / {1} : -1",
+    "rem": "{1} ? (__int128){0} % {1} : -1",
     "neg": "-{0}",
     "abs": "{0} < 0 ? -{0} : {0}",
     "min": "{0} < {1} ? {0} : {1}",
@@ -56,6 +61,17 @@ _INTEGER = {
     "shr": "{1} >= {n} ? -({0} < 0) : {0} >> {1}",
     "popc": "__builtin_popcountll({0})",
     "clz": "{0} ? __builtin_clzll({0}) - (64 - {n}) : {n}",
+    "cnot": "!{0}",
+    "brev": "reverse_bits({0}) >> (64 - {n})",
+    "bfind": "highest_bit({0} < 0 ? ~{0} : {0})",
+    "bfind.shiftamt": "({0} < 0 ? ~{0} : {0}) ? {n} + ~highest_bit({0} < 0 ? ~{0} : {0}) : -1",
+    "fns": "find_set_bit({0}, {1}, {2})",
+    "lop3": "look_up_bits({0}, {1}, {2}, {3})",
+    "bmsk.clamp": "{0} > 31 ? 0 : ((1ull << ({1} > 32 ? 32 : {1})) - 1) << {0}",
+    "dp4a.u32": "dot_bytes({0}, {1}, 0, {signed}) + {2}",
+    "dp4a.s32": "dot_bytes({0}, {1}, 1, {signed}) + {2}",
+    "shf.l.clamp": "(((uint64_t){1} << 32 | {0}) << ({2} > 32 ? 32 : {2})) >> 32",
+    "shf.r.clamp": "((uint64_t){1} << 32 | {0}) >> ({2} > 32 ? 32 : {2})",
     "bfe": "extract_bits({0}, {1}, {2}, {signed})",
     "bfi": "insert_bits({0}, {1}, {2}, {3})",
     "prmt": "permute_bytes({0}, {1}, {2})",
@@ -69,10 +85,16 @@ _COMPARISONS = {
 }  # fmt: skip
 _DIRECTED = {"rz": "FE_TOWARDZERO", "rm": "FE_DOWNWARD", "rp": "FE_UPWARD"}
 _TO_INTEGRAL = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
-_FLOAT_MODIFIERS = {"rn", "ftz", "approx", "full", "sat", *_DIRECTED}
+_FLOAT_MODIFIERS = {"rn", "ftz", "approx", "full", "sat", "NaN", *_DIRECTED}
 _HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 _CONVERTIBLE = {*_HALVES, "f32", "f64", *(f"{k}{n}" for k in "us" for n in (8, 16, 32, 64))}
-_HALF_OPCODES = ("add", "sub", "mul", "fma", "neg", "abs", "min", "max")
+_HALF_OPCODES = ("add", "sub", "mul", "fma", "neg", "abs", "min", "max", "ex2", "tanh")
+_CLASSES = {
+    "finite": "__builtin_isfinite({})", "infinite": "__builtin_isinf({})",
+    "number": "!__builtin_isnan({})", "notanumber": "__builtin_isnan({})",
+    "normal": "(__builtin_isnormal({0}) || {0} == 0)",
+}  # fmt: skip
+_JOINS = {"and": "&", "or": "|", "xor": "^"}
 # PTX's bounds for the approximate float32 instructions, as powers of 2: relative, and absolute.
 _ULP, _EXACT = -23, -999
 _ERROR_BOUNDS = {
@@ -101,15 +123,16 @@ def compute(instruction: Instruction, read: Read) -> Result:
     if opcode == "selp":
         a, b = (read(operand, type) for operand in sources[:2])
         return Result(type, f"{read(sources[2], 'pred')} ? {a} : {b}")
-    if opcode == "setp" and len(sources) == 2 and not type.endswith("x2"):
-        require(instruction, modifiers[1:], {"ftz"})
-        a, b = (_widened(x, type, source) for x in sources)
-        return Result("pred", _compare(modifiers[0], a, b, type.replace("bf", "f")))
+    if opcode == "testp" and modifiers[0] in _CLASSES:
+        return Result("pred", f"!!{_CLASSES[modifiers[0]].format(read(sources[0], type))}")
+    if opcode == "set":
+        return _set(instruction, source)
     if opcode == "cvt":
         return _convert(instruction, modifiers[:-1], modifiers[-1], type, source)
     if type in _HALVES and opcode in _HALF_OPCODES:
-        require(instruction, modifiers, {"rn"})
-        return _on_halves(_float_template(instruction), [read(x, "u32") for x in sources], type)
+        require(instruction, modifiers, {"rn", "ftz", "sat", "relu", "approx", "NaN"})
+        template = _clamped(_float_template(instruction), modifiers)
+        return on_halves(template, [read(x, "u32") for x in sources], type)
     if type in ("f32", "f64") and opcode in _FLOAT:
         require(instruction, modifiers, _FLOAT_MODIFIERS)
         template, values = _float_template(instruction), [source(x, type) for x in sources]
@@ -127,7 +150,7 @@ def compute(instruction: Instruction, read: Read) -> Result:
     if name == "mad.wide":
         types[2] = result
     template = "!{0}" if (name, type) == ("not", "pred") else _INTEGER[name]
-    values = map(read, sources, types)
+    values = list(map(read, sources, types))
     return Result(result, template.format(*values, n=bits(type), signed=int(type[0] == "s")))
 
 
@@ -135,7 +158,47 @@ def _float_template(instruction: Instruction) -> str:
     template = _FLOAT[instruction.opcode]
     if f"{{{len(instruction.operands) - 2}}}" not in template:  # such as a maximum of three
         raise UnknownPtx(instruction.text)
+    if "NaN" in instruction.modifiers:
+        return f"(isunordered({{0}}, {{1}}) ? {{0}} + {{1}} : {template})"
     return template
+
+
+def _clamped(value: str, modifiers: list[str]) -> str:
+    if "relu" in modifiers:
+        return f"(({value}) < 0 ? 0 : ({value}))"
+    return f"fmin(fmax({value}, 0), 1)" if "sat" in modifiers else value
+
+
+def comparisons(instruction: Instruction, read: Read) -> list[str]:
+    """The two results of a `setp`: the test and its negation, or the tests of two halves."""
+    test, *modifiers, type = instruction.modifiers
+    require(
+        instruction, modifiers[: len(modifiers) - (instruction.opcode == "set")], {"ftz", *_JOINS}
+    )
+    _, a, b, *other = instruction.operands
+    if type.endswith("x2"):
+        halves = [[f"from_{type[:-2]}({read(x, 'u32')} >> {i})" for x in (a, b)] for i in (0, 16)]
+        results = [f"({_compare(test, x, y, 'f')})" for x, y in halves]
+    else:
+        a, b = (_widened(x, type, read) for x in (a, b))
+        a, b = (f"flush({x})" if "ftz" in modifiers and type == "f32" else x for x in (a, b))
+        found = _compare(test, a, b, type.replace("bf", "f"))
+        results = [f"({found})", f"!({found})"]
+    for join in _JOINS.keys() & modifiers:
+        results = [f"({x} {_JOINS[join]} {read(other[0], 'pred')})" for x in results]
+    return results
+
+
+def _set(instruction: Instruction, read: Read) -> Result:
+    """A comparison whose result is 1.0, or for an integer all ones."""
+    to, type = instruction.modifiers[-2:]
+    low, high = comparisons(instruction, read)
+    if type.endswith("x2") or to in _HALVES:
+        true = {"f": 0x3C00, "b": 0x3F80}.get(to[0], 0xFFFF)
+        return Result(
+            "u32", f"{low} * {true}u" + f" | {high} * {true}u << 16" * type.endswith("x2")
+        )
+    return Result(to, low if to == "f32" else f"-{low}")
 
 
 def _approximate(opcode: str, template: str, values: list[str], type: str) -> str:
@@ -149,7 +212,7 @@ def _approximate(opcode: str, template: str, values: list[str], type: str) -> st
     return inexact
 
 
-def _on_halves(template: str, words: list[str], type: str) -> Result:
+def on_halves(template: str, words: list[str], type: str) -> Result:
     """One or two 16-bit floats, computed in float64, which rounds only once."""
     half, lanes = type.removesuffix("x2"), []
     for shift in range(0, bits(type), 16):
@@ -163,8 +226,7 @@ def _on_halves(template: str, words: list[str], type: str) -> Result:
 def _finish_float(value: str, type: str, modifiers: list[str]) -> str:
     for mode in _DIRECTED.keys() & modifiers:
         value = f"ROUNDED({_DIRECTED[mode]}, {'float' if type == 'f32' else 'double'}, {value})"
-    if "sat" in modifiers:
-        value = f"fmin(fmax({value}, 0), 1)"
+    value = _clamped(value, modifiers)
     return f"flush({value})" if "ftz" in modifiers and type == "f32" else value
 
 
@@ -187,19 +249,21 @@ def _convert(
     instruction: Instruction, modifiers: list[str], to: str, source_type: str, read: Read
 ) -> Result:
     sources = instruction.operands[1:]
-    require(instruction, modifiers, {"rn", "ftz", "sat", *_DIRECTED, *_TO_INTEGRAL})
+    require(instruction, modifiers, {"rn", "ftz", "sat", "relu", *_DIRECTED, *_TO_INTEGRAL})
     require(instruction, [to, source_type], _CONVERTIBLE)
-    if to in _HALVES:
-        require(instruction, modifiers, {"rn"})
-        values = (_widened(x, source_type, read) for x in sources)
-        halves = [f"to_{to.removesuffix('x2')}(round_to_odd({x}))" for x in values]
-        return Result("u32", "(uint32_t)" + " << 16 | ".join(halves))
-    value = _widened(sources[0], source_type, read)
+    values = [_widened(x, source_type, read) for x in sources]
     for mode in _TO_INTEGRAL.keys() & modifiers:
-        value = f"{_TO_INTEGRAL[mode]}({value})"
+        values = [f"{_TO_INTEGRAL[mode]}({x})" for x in values]
+    if to in _HALVES:
+        half, template = to.removesuffix("x2"), "to_{half}(round_to_odd({x}))"
+        for mode in _DIRECTED.keys() & modifiers:
+            template = f"directed({{x}}, {_DIRECTED[mode]}, to_{half}, from_{half})"
+        halves = [template.format(half=half, x=_clamped(x, modifiers)) for x in values]
+        return Result("u32", "(uint32_t)" + " << 16 | ".join(halves))
+    (value,) = values
     if to[0] == "f":
         return Result(to, _finish_float(value, to, modifiers))
-    if "f" in source_type:
+    if "f" in source_type or (modifiers == ["sat"] and bits(to) < 64):
         value = f"saturate({value}, {bits(to)}, {int(to[0] == 's')})"
     elif modifiers:
         raise UnknownPtx(instruction.text)
