@@ -1,7 +1,7 @@
 // Adds up the pieces' tables, and takes the small step from those sums to a loss's `results`: the
 // means of `by_axis`, or Dice and its gradient by the sums. cpu/table.py has the same in Python.
 //
-// Reads:  piece_results
+// Reads:  piece_results, class_weight
 // Writes: table, results, table_gradient
 #include "include/summary.cuh"
 
@@ -45,11 +45,14 @@ DEVICE void add_pieces(const Call& call) {
   }
 }
 
-DEVICE bool is_scored(const Call& call, const double* sums, int j) {
+// A class's weight in the mean. It is a factor even where it is 0, so that a NaN still shows.
+DEVICE double weight_in_mean(const Call& call, const double* sums, int j) {
+  const bool include_absent = call.parameters[5];
   // With a softmax, a class that is nobody's label still has false positives.
   bool scored = call.has_labels || sums[KEPT_WEIGHT * call.indices + j] != 0;
   for (const i64 left_out : call.left_out) scored &= j != left_out;
-  return scored;
+  scored &= include_absent || sums[TP * call.indices + j] + sums[FN * call.indices + j] != 0;
+  return scored ? class_weight_of<double>(call, j) : 0;
 }
 
 // One sample's Dice loss, by a group of threads. It writes the grads if it is given their `scale`.
@@ -63,15 +66,18 @@ DEVICE Partial dice_of(const Call& call, i64 sample, int group, const double* sc
   };
   const auto found = [&](int j) { return 2 * sums[TP * n + j] + smooth; };
 
-  double kept = 0, cost = 0, ratios = 0, scored = 0;
+  double kept = 0, cost = 0, cost_divisor = 0, ratios = 0, scored = 0;
   for (int j = lane; j < classes; j += group) {
-    const double counts = is_scored(call, sums, j);  // a factor, so that a NaN still shows
-    kept += sums[KEPT_WEIGHT * n + j], cost += sums[CROSS_ENTROPY * n + j];
+    const double counts = weight_in_mean(call, sums, j), weight = class_weight_of<double>(call, j);
+    kept += sums[KEPT_WEIGHT * n + j];
+    cost += weight * sums[CROSS_ENTROPY * n + j];
+    cost_divisor += weight * sums[KEPT_WEIGHT * n + j];
     ratios += counts * missed(j) * reciprocal_or_zero(found(j) + missed(j)), scored += counts;
   }
   kept = group_reduce(kept, group), cost = group_reduce(cost, group);
   const double each = reciprocal_or_zero(group_reduce(scored, group));
-  const double of_cost = cost_weight ? cost_weight * reciprocal_or_zero(kept) : 0;
+  cost_divisor = group_reduce(cost_divisor, group);
+  const double of_cost = cost_weight ? cost_weight * reciprocal_or_zero(cost_divisor) : 0;
   // A NaN weight stands for bad data.
   const double loss =
       group_reduce(ratios, group) * each + (of_cost ? of_cost * cost : 0) + 0 * kept;
@@ -79,11 +85,12 @@ DEVICE Partial dice_of(const Call& call, i64 sample, int group, const double* sc
   Real* const grads = static_cast<Real*>(call.table_gradient) + sample * DICE_FIELDS * n;
   for (int j = lane; scale && j < classes; j += group) {
     const double share = reciprocal_or_zero(found(j) + missed(j));
-    const double factor = 2 * *scale * each * is_scored(call, sums, j) * share;
+    const double factor = 2 * *scale * each * weight_in_mean(call, sums, j) * share;
     grads[TP * n + j] = -factor * (missed(j) * share);
     grads[FP * n + j] = alpha * factor * (found(j) * share);
     grads[FN * n + j] = beta * factor * (found(j) * share);
-    grads[CROSS_ENTROPY * n + j] = *scale * of_cost, grads[KEPT_WEIGHT * n + j] = 0;
+    grads[CROSS_ENTROPY * n + j] = *scale * of_cost * class_weight_of<double>(call, j);
+    grads[KEPT_WEIGHT * n + j] = 0;
   }
   kept *= each || cost_weight;
   return lane == 0 ? Partial{loss, kept, kept != 0} : Partial{};

@@ -7,10 +7,14 @@ from rawmask._autodiff.operations import (
     exp,
     leaky_relu,
     log,
+    log1p,
     log_softmax,
+    maximum,
+    minimum,
     relu,
     sigmoid,
     softmax,
+    softplus,
     sqrt,
     stack,
     stop_gradient,
@@ -32,6 +36,8 @@ from rawmask._losses.classes import (
     soft_cross_entropy,
     token_stats,
 )
+from rawmask._losses.confusion import Confusion, confusion_matrix
+from rawmask._losses.custom import fused_loss, pointwise_loss
 from rawmask._losses.dice import dice_loss, sigmoid_dice_loss
 from rawmask._losses.linear import (
     linear_cross_entropy,
@@ -47,7 +53,6 @@ from rawmask._losses.pointwise import (
     l1_loss,
     masked_mean,
     mse_loss,
-    pointwise_loss,
     sigmoid_focal_loss,
     smooth_l1_loss,
 )
@@ -55,6 +60,7 @@ from rawmask._losses.result import Loss, merge
 
 __all__ = [
     "BackendError",
+    "Confusion",
     "DataError",
     "Loss",
     "ShapeError",
@@ -66,6 +72,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "check_grad",
     "concatenate",
+    "confusion_matrix",
     "cosine_loss",
     "cross_entropy",
     "denominator",
@@ -74,6 +81,7 @@ __all__ = [
     "eos_mask",
     "exp",
     "focal_loss",
+    "fused_loss",
     "gaussian_nll_loss",
     "huber_loss",
     "kl_divergence",
@@ -84,9 +92,12 @@ __all__ = [
     "linear_distillation_loss",
     "linear_token_stats",
     "log",
+    "log1p",
     "log_softmax",
     "masked_mean",
+    "maximum",
     "merge",
+    "minimum",
     "mse_loss",
     "next_token_labels",
     "nll_loss",
@@ -99,6 +110,7 @@ __all__ = [
     "smooth_l1_loss",
     "soft_cross_entropy",
     "softmax",
+    "softplus",
     "sqrt",
     "stack",
     "stop_gradient",

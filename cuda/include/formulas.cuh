@@ -10,64 +10,8 @@ DEVICE Real times(Real factor, Real x) { return factor * ((factor == 0) & isinf(
 // For a base from 0 to 1, and an exponent of 0 or more.
 DEVICE Real power(Real base, Real exponent) { return exp_nonpositive(times(exponent, log(base))); }
 
-// Pointwise formulas
-
-struct Point {
-  Real loss, grad, second_grad = -grad;  // by the input, and by the `second_input`
-};
-
-struct Identity {
-  DEVICE Point at(Real x, Real) const { return {x, 1}; }
-};
-
-struct SquaredError {
-  DEVICE Point at(Real x, Real y) const {
-    const Real error = x - y;
-    return {error * error, 2 * error};
-  }
-};
-
-struct AbsoluteError {
-  DEVICE Point at(Real x, Real y) const {
-    const Real error = x - y;
-    return {fabs(error), error > 0 ? 1 : error < 0 ? -1 : error};
-  }
-};
-
-struct Huber {
-  Real delta;
-  DEVICE Point at(Real x, Real y) const {
-    const Real error = x - y;
-    const Real grad = error > delta ? delta : error < -delta ? -delta : error;
-    return {grad * (error - Real(0.5) * grad), grad};
-  }
-};
-
-struct SmoothL1 {
-  Real beta;
-  DEVICE Point at(Real x, Real y) const {
-    const Real error = x - y;
-    const Real grad = fabs(error) < beta ? error / beta : AbsoluteError{}.at(x, y).grad;
-    return {grad * (error - Real(0.5) * beta * grad), grad};
-  }
-};
-
-struct Gaussian {
-  Real var, full, eps;
-  DEVICE Point at(Real x, Real y) const {
-    const Real bounded = var < eps ? eps : var, precision = 1 / bounded, grad = (x - y) * precision;
-    return {(log(bounded) + (x - y) * grad + full * Real(1.8378770664093453)) / 2, grad,
-            (precision - grad * grad) / 2};
-  }
-};
-
-struct BinaryCrossEntropy {
-  DEVICE Point at(Real x, Real y) const {
-    const auto at_least = [](Real value, Real floor) { return value < floor ? floor : value; };
-    const Real log_yes = at_least(log(x), -100), log_no = at_least(log1p(-x), -100);
-    return {0 - y * log_yes - (1 - y) * log_no, (x - y) / at_least(x * (1 - x), 1e-12)};
-  }
-};
+// Pointwise formulas. The others are written once, in rawmask/_fusion/formulas.py, and their
+// struct is pasted in before this file.
 
 struct Logistic {
   Real pos_weight;

@@ -152,3 +152,8 @@ DEVICE bool same_bits(float a, float b) { return __float_as_uint(a) == __float_a
 DEVICE bool same_bits(double a, double b) {
   return __double_as_longlong(a) == __double_as_longlong(b);
 }
+
+// What a pointwise formula gives.
+struct Point {
+  Real loss, grad, second_grad = -grad;  // by the input, and by the `second_input`
+};

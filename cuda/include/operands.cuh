@@ -115,13 +115,20 @@ DEVICE bool allows(const Operand& mask, const char* flags, int j) {
   return !is_zero(mask, load_bits(mask, flags + j * mask.step));
 }
 
+// A float that is not whole gives -1.
+DEVICE i64 whole_number(const Operand& operand, u64 bits) {
+  if (!FLOAT_LABELS || operand.kind <= SIGNED) return as_integer(operand, bits);
+  const double number = as_real<double>(operand, bits);
+  return number == i64(number) ? i64(number) : -1;
+}
+
 // A position's label, or MASKED or BAD. Without labels, a kept position gives 0.
 DEVICE int label_of(const Call& call, i64 position) {
   const bool reads_target = call.has_labels || call.sentinel_count || call.ignores_nan;
   const Selection selection = select(call, position, reads_target);
   if (selection.state != KEPT) return selection.state == DROPPED ? MASKED : BAD;
   if (!call.has_labels) return 0;
-  const i64 label = as_integer(call.target, selection.target);
+  const i64 label = whole_number(call.target, selection.target);
   if (u64(label) >= u64(call.classes)) return BAD;
   const Operand& mask = call.class_mask;
   return MASKS_CLASSES && mask.address && !allows(mask, locate(mask, position), label) ? BAD

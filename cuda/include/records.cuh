@@ -39,13 +39,14 @@ struct Partial {
 
 struct Inputs {
   Operand input, target, mask, sample_weight, class_weight, class_mask, weight, parameter;
-  Operand denominator, upstream;
+  Operand prediction, denominator, upstream;
 };
 
 struct Outputs {
   Operand gradient;
   Summary* summary;
   void *value, *values, *second_gradient, *table;
+  u64* matrix;
   double* results;
 };
 

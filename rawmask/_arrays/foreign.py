@@ -80,7 +80,7 @@ class Loan:
         with self.imported.device:
             if device.is_capturing():  # that would draw the library's stream into the graph
                 return
-            if library := _library_of(self.value):
+            if library := library_of(self.value):
                 library.from_dlpack(self.imported)  # which is how DLPack asks for that
             elif stream := _stream_of(self.value):
                 device.stream(stream).wait_event(device.cuda.get_current_stream().record())
@@ -90,7 +90,7 @@ class Loan:
             self._hold.detach()
 
 
-def _library_of(value: Any) -> Any:
+def library_of(value: Any) -> Any:
     packages = (sys.modules.get(x.__module__.partition(".")[0]) for x in type(value).__mro__)
     return next((x for x in packages if hasattr(x, "from_dlpack")), None)
 

@@ -4,10 +4,11 @@ import ctypes
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
+from rawmask._arrays.containers import is_arrow, split_missing
 from rawmask._arrays.device import Array, ArrayLike, DeviceArray, get_device, on_device
 from rawmask._arrays.dtypes import FLOAT64, INTEGERS, DType, is_float, native
 from rawmask._arrays.errors import BackendError, about
@@ -20,8 +21,10 @@ _LITERALS = (*_SCALARS, list, tuple, range)
 
 
 def namespace(array: Array) -> ModuleType:
-    """NumPy or CuPy."""
-    return get_device().xp if type(array) is not np.ndarray and on_device(array) else np
+    """NumPy or CuPy; or for a traced formula's values, their own."""
+    if type(array) is np.ndarray:
+        return np
+    return get_device().xp if on_device(array) else getattr(array, "namespace", np)
 
 
 def device_of(array: Array) -> AbstractContextManager[object]:
@@ -57,17 +60,17 @@ def scalar_like(like: Array, value: ArrayLike, dtype: DType | None = None) -> Ar
         return namespace(like).full((), scalar.item(), scalar.dtype)
 
 
-def as_array(value: Any, name: str, loans: dict[str, Loan] | None = None) -> Array:
-    """Another library's GPU array is also noted in `loans`."""
+def as_array(
+    value: Any,
+    name: str,
+    loans: dict[str, Loan] | None = None,
+    missing: dict[str, np.ndarray] | None = None,
+) -> Array:
+    """Another library's GPU array is noted in `loans`, and a container's marks in `missing`."""
     if type(value) is np.ndarray or on_device(value):
         return value
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(
-            f"{name} is a numpy.ma array, whose mask is True where rawmask's is False. "
-            f"Pass {name}.data, with mask=~np.ma.getmaskarray({name})."
-        )
     refuse_tracer(value, name)
-    if is_foreign(value):
+    if is_foreign(value) and not is_arrow(value):
         borrowed = borrow(value, name)
         if not isinstance(borrowed, Loan):
             return borrowed
@@ -75,19 +78,34 @@ def as_array(value: Any, name: str, loans: dict[str, Loan] | None = None) -> Arr
             loans[name] = borrowed
         return borrowed.view()
     try:
-        array = np.asarray(value)
+        array, marks = split_missing(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} is {type(value).__name__}; expected an array of numbers.")
+    if marks is not None and missing is not None:
+        missing[name] = marks
+    elif marks is not None and marks.any():
+        refuse_missing(name, marks)
     return array
 
 
+def refuse_missing(name: str, marks: np.ndarray) -> NoReturn:
+    first = [int(i) for i in np.unravel_index(marks.argmax(), marks.shape)]
+    raise TypeError(
+        f"{name} has missing values, the first at {first}, where it needs numbers. "
+        "Fill them in, and pass a mask that leaves those positions out."
+    )
+
+
 def as_arrays(
-    values: Mapping[str, Any], prefer_device: bool = False, loans: dict[str, Loan] | None = None
+    values: Mapping[str, Any],
+    prefer_device: bool = False,
+    loans: dict[str, Loan] | None = None,
+    missing: dict[str, np.ndarray] | None = None,
 ) -> dict[str, Array]:
     """Arrays for `values`, all in one place. `prefer_device` decides if all are literals."""
-    arrays = {name: as_array(value, name, loans) for name, value in values.items()}
+    arrays = {name: as_array(value, name, loans, missing) for name, value in values.items()}
     placed = [name for name, value in values.items() if not is_literal(value)]
     for name in placed[1:]:
         here, there = _place(arrays[placed[0]]), _place(arrays[name])

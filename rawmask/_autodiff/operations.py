@@ -29,6 +29,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 _MEANINGS = {
     "x": "A variable or an array of any shape.",
+    "x1": "A variable, an array or a number.",
+    "x2": "Another, which is broadcast with it.",
     "negative_slope": "The derivative where `x` is not positive.",
     "axis": "The axis to work along.",
     "condition": "Booleans. All three arguments are broadcast together.",
@@ -212,6 +214,44 @@ def exp(x: Array) -> Recorded:
 def log(x: Array) -> Recorded:
     """The natural logarithm."""
     return namespace(x).log(x), lambda grad: grad / x
+
+
+@elementwise
+def log1p(x: Array) -> Recorded:
+    """`log(1 + x)`, which stays accurate for a small `x`."""
+    return namespace(x).log1p(x), lambda grad: grad / (1.0 + x)
+
+
+@elementwise
+def softplus(x: Array) -> Recorded:
+    """`log(1 + exp(x))`, without overflow."""
+    xp = namespace(x)
+    small = xp.exp(-abs(x * 1.0))
+    value = xp.maximum(x, 0) + xp.log1p(small)
+    return value, lambda grad: grad * xp.where(x < 0, small, 1) / (1 + small)
+
+
+@arithmetic
+def _extreme(a: Array, b: Array, *, name: str) -> Recorded:
+    xp = namespace(a if hasattr(a, "shape") else b)
+    a_loses, b_loses = (a < b, b < a) if name == "maximum" else (a > b, b > a)
+    return (
+        getattr(xp, name)(a, b),
+        lambda grad: xp.where(a_loses, 0, xp.where(a == b, grad / 2, grad)),
+        lambda grad: xp.where(b_loses, 0, xp.where(a == b, grad / 2, grad)),
+    )
+
+
+@documented
+def maximum(x1: ArrayLike, x2: ArrayLike) -> Operand:
+    """The larger of the two, or NaN if either is NaN. Equal values share the gradient evenly."""
+    return _extreme(x1, x2, name="maximum")
+
+
+@documented
+def minimum(x1: ArrayLike, x2: ArrayLike) -> Operand:
+    """The smaller of the two, or NaN if either is NaN. Equal values share the gradient evenly."""
+    return _extreme(x1, x2, name="minimum")
 
 
 @elementwise

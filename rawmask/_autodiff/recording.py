@@ -17,6 +17,7 @@ from rawmask._arrays.placement import (
     namespace,
     scalar_like,
 )
+from rawmask._autodiff.expression import Expression, lifted
 from rawmask._autodiff.tape import Backward, new_node
 from rawmask._autodiff.variable import Variable, is_watched, value_of
 
@@ -104,6 +105,8 @@ def _operands(inputs: Sequence[Any], keeps_numbers: bool) -> list[Any]:
     plain = list(map(value_of, inputs))
     if {type(x) for x in plain} - ({int, float} if keeps_numbers else set()) == {np.ndarray}:
         return plain
+    if Expression in map(type, plain):
+        return list(map(lifted, plain))
     values = {f"operand {index}": x for index, x in enumerate(plain)}
     arrays = as_arrays({name: x for name, x in values.items() if not is_scalar(x)} or values)
     like = next(iter(arrays.values()))

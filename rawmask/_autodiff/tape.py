@@ -109,7 +109,7 @@ class Tape:
         wanted = [self._node_of(x, f"variable {index}") for index, x in enumerate(listed)]
         with device_of(output.value):
             seed = _seed(output, upstream)
-            found = _backpropagate(root, seed, set(wanted))
+            found = backpropagate(root, seed, set(wanted))
             claimed = {id(seed if seed.base is None else seed.base)}
             gradients = [
                 _unshared(found[node], claimed) if node in found else zeros_like(x.value)
@@ -145,7 +145,7 @@ def _seed(output: Variable, upstream: ArrayLike | None) -> Array:
     return upstream
 
 
-def _backpropagate(root: Node, seed: Array, wanted: set[Node]) -> dict[Node, Array]:
+def backpropagate(root: Node, seed: Array, wanted: set[Node]) -> dict[Node, Array]:
     xp = namespace(seed)
     pending, found = {root: seed}, {}
     for node in _youngest_first(root):

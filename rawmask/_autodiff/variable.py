@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 
 Operator = Callable[["Variable", ArrayLike], "Variable"]
+# NumPy and CuPy turn `array + variable` into a ufunc. These are the variable's methods for it.
+_REFLECTED = {
+    "add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "power": "rpow",
+    "matmul": "rmatmul", "less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le",
+    "equal": "eq", "not_equal": "ne",
+}  # fmt: skip
 
 
 @functools.cache
@@ -60,12 +66,14 @@ def is_watched(x: object) -> bool:
 class Variable:
     """An array whose history a `Tape` can differentiate. `Tape.watch` makes one.
 
+    While it is watched, it refuses whatever would lose its gradient. Off the tape it acts as its
+    value.
+
     Args:
         value: The plain array, of any shape. It stays available as `.value`.
     """
 
     __module__ = "rawmask"
-    __array_ufunc__ = None  # makes NumPy and CuPy leave `array + variable` to __radd__
     __hash__ = object.__hash__
 
     def __init__(self, value: Array, _node: Node | None = None) -> None:
@@ -88,6 +96,9 @@ class Variable:
         if self.value.size != 1:
             raise TypeError(f"float() needs one number, but the shape is {self.shape}. Use .value.")
         return float(to_host(self.value).reshape(()))
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(float(self), digits)
 
     def __format__(self, spec: str) -> str:
         return format(float(self), spec) if spec else repr(self)
@@ -166,22 +177,40 @@ class Variable:
         clipped = self if min is None else _operations().at_least(self, min)
         return clipped if max is None else _operations().at_most(clipped, max)
 
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            "Converting a Variable to an array would lose its gradient. "
-            "Use variable.value if that is what you want."
-        )
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
+        if on_device(value := _unwatched(self, "Converting it to an array")):
+            raise TypeError("This value is on the GPU. Use float(), or .value, which stays there.")
+        return np.array(value, dtype, copy=copy)
 
-    def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
-        raise TypeError(
-            f"numpy.{function.__name__} would lose a Variable's gradient. Use the variable's "
-            "methods, rawmask's functions or rm.primitive, or pass variable.value."
-        )
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        if name in _REFLECTED and method == "__call__" and not options and inputs[1] is self:
+            return getattr(self, f"__{_REFLECTED[name]}__")(inputs[0])
+        return _on_values(getattr(ufunc, method), f"The ufunc {name}", inputs, options)
 
-    def __bool__(self) -> NoReturn:
+    def __array_function__(self, function: Any, _: object, inputs: Any, options: Any) -> Any:
+        return _on_values(function, f"numpy.{function.__name__}", inputs, options)
+
+    def __bool__(self) -> bool:
+        if self._node:
+            raise TypeError(
+                "A watched Variable has no truth value. Branch with rm.where, or test its .value."
+            )
+        return bool(self.value)
+
+
+def _unwatched(x: Any, action: str) -> Any:
+    if is_watched(x):
         raise TypeError(
-            "A Variable has no truth value. Branch with rm.where, or test variable.value."
+            f"{action} would lose a Variable's gradient. Use the variable's methods, rawmask's "
+            "functions or rm.primitive, or pass variable.value."
         )
+    return type(x)(_unwatched(y, action) for y in x) if type(x) in (list, tuple) else value_of(x)
+
+
+def _on_values(function: Any, action: str, inputs: Any, options: dict[str, Any]) -> Any:
+    keywords = {name: _unwatched(x, action) for name, x in options.items()}
+    return function(*_unwatched(tuple(inputs), action), **keywords)
 
 
 def _one_or_many(arguments: tuple[object, ...]) -> object:

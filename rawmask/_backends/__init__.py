@@ -126,4 +126,4 @@ def allocate_gradient(call: Call, by: Allocate | None = None) -> None:
 
 
 def allocate_table(call: Call) -> None:
-    call.allocate("table", (call.samples, *call.problem.table_shape), FLOAT64)
+    call.allocate("table", (call.samples, call.problem.table_shape[0], *call.index_shape), FLOAT64)

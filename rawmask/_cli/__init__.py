@@ -153,9 +153,16 @@ def main() -> None:
     help="Targets to mask; may be nan.",
 )
 @click.option("--axis", type=int, help="The input's class axis. [default: -1]")
+@click.option("--num-classes", type=int, help="For confusion_matrix on integer predictions.")
 @click.option("--shift", is_flag=True, help="Score position t against target t + 1.")
 @click.option("--reduction", type=_Name(REDUCTIONS), help="[default: mean]")
-@click.option("--by-axis", type=int, help="A result for each index of this axis of the positions.")
+@click.option(
+    "--by-axis",
+    multiple=True,
+    callback=_numbers,
+    metavar="N[,N...]",
+    help="A result for each index of these axes of the positions.",
+)
 @click.option("--denominator", type=float, help="Divide by this, not by the kept weight.")
 @click.option("--empty", type=float, help="The mean of nothing. [default: 0]")
 @click.option("--class-weight", metavar="FILE")

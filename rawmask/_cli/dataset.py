@@ -52,6 +52,10 @@ def _vector_or_mask(array: StoredArray, positions: Shape) -> StoredArray:
     return array.with_shape((1,) * (len(positions) - 1) + positions[-1:])
 
 
+def _holds_predictions(input: StoredArray, target: StoredArray) -> bool:
+    return [n for n in input.shape if n != 1] == [n for n in target.shape if n != 1]
+
+
 class Dataset:
     """`axis` is the input's class axis, if it has one. Blocks are given by their positions."""
 
@@ -62,10 +66,15 @@ class Dataset:
         axis: int | None,
         is_linear: bool,
         shift: bool,
+        ignores_nan: bool,
+        takes_predictions: bool,
     ) -> None:
         input = arrays["input"]
+        if takes_predictions and _holds_predictions(input, arrays["target"]):
+            axis = None
         self.axis = None if axis is None else _shapes.class_axis(input.shape, axis)
         self.has_labels, self.arrays = formula.has_labels, dict(arrays)
+        self.ignores_nan = ignores_nan
         if self.axis is not None and input.shape[self.axis] > MAX_ROW:
             raise ShapeError(
                 f"a row has {input.shape[self.axis]:,} elements; "
@@ -182,7 +191,7 @@ class Dataset:
             return values
         if name == "mask":  # as images are saved
             return np.where(values == 255, values.dtype.type(1), values)
-        if name == "target" and self.has_labels:
+        if name == "target" and self.has_labels and not self.ignores_nan:
             # Labels saved as floats. One that is not whole is bad data only where it is kept.
             values = values.astype(np.float64)
             is_whole = (values == np.rint(values)) & (abs(values) < 2.0**63)

@@ -18,7 +18,7 @@ from rawmask._cli.dataset import OF_BOTH_STEPS, Dataset
 from rawmask._cli.formats import open_array, split_key
 from rawmask._cli.job import Job, parameters_of
 from rawmask._cli.outputs import Output, check_paths
-from rawmask._cli.report import report, warn
+from rawmask._cli.report import report, report_confusion, warn
 from rawmask._cli.scoring import Scorer
 from rawmask._cli.shards import Shards, expand
 from rawmask._cli.stored import FileError, StoredArray
@@ -73,7 +73,13 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
             if is_linear or len(first.shape) == 1:
                 whole["class_mask"] = open_array(streamed.pop("class_mask"), cleanup)
         fit = functools.partial(
-            Dataset, formula=formula, axis=task.axis, is_linear=is_linear, shift=shift
+            Dataset,
+            formula=formula,
+            axis=task.axis,
+            is_linear=is_linear,
+            shift=shift,
+            ignores_nan=task.ignores_nan,
+            takes_predictions="num_classes" in parameters_of(loss),
         )
         shards = Shards(streamed, fit)
         inputs = [
@@ -92,7 +98,12 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
             job = Job(
                 loss, shards, parameters, labels, backend, outputs, functools.partial(bar.update, 1)
             )
-            score = Scorer(job, task, settings).run()
+            if "num_classes" in parameters_of(loss):
+                show = functools.partial(
+                    report_confusion, job, rm.merge(map(job.call, job.parts()))
+                )
+            else:
+                show = functools.partial(report, job, Scorer(job, task, settings).run())
         for output in outputs.values():
             output.complete()
         for output in outputs.values():
@@ -100,7 +111,7 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
         messages = (in_flags(x.message) for x in caught if x.category is UserWarning)
         for message in dict.fromkeys(x.split(": ", 1)[-1] for x in messages):
             warn(message)
-        report(job, score, as_json)
+        show(as_json)
 
 
 def _check_flags(loss: str, flags: dict[str, Any], paths: dict[str, str]) -> None:
@@ -108,7 +119,7 @@ def _check_flags(loss: str, flags: dict[str, Any], paths: dict[str, str]) -> Non
     accepted = {*own, *OF_BOTH_STEPS, "per_position"}
     if "reduction" in own:  # a linear form's gradient comes through the tape
         accepted |= {"grad", "grad_scale"}
-    if formula.table:
+    if formula.kernel:  # which has no value for a position
         accepted -= {"per_position"}
     for name in sorted({*flags, *paths} - accepted):
         raise ValueError(f"{loss} takes no {flag(name)}.")

@@ -94,9 +94,9 @@ class Job:
             result = function(
                 **keywords(part.placed | self.placed | watched) | options, backend=self.backend
             )
-            is_loss = isinstance(result, rm.Loss)
+            has_count = isinstance(result, rm.Loss | rm.Confusion)
             if self.backend != "cpu" and (
-                to_host(result.invalid) if is_loss else np.isnan(to_host(result[0].value)).any()
+                to_host(result.invalid) if has_count else np.isnan(to_host(result[0].value)).any()
             ):
                 # The CPU says where bad data is.
                 function(**keywords(part.arrays | self.parameters) | options)

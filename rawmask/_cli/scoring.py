@@ -15,6 +15,7 @@ from rawmask._cli.stored import Block
 from rawmask._losses.result import table_result
 from rawmask._problem import shapes
 from rawmask._problem.catalogue import Task
+from rawmask._problem.layout import Shape
 from rawmask._problem.options import MEANS, Reduction, Settings
 from rawmask._problem.tables import Table, mean_value
 
@@ -37,20 +38,16 @@ class Scorer:
     def _divisor(self, weight: float) -> float:
         return weight if self.denominator is None else self.denominator
 
-    def _finish(self, part: Part, loss: rm.Loss, by_index: tuple[int, int] | None = None) -> None:
-        """`by_index` is the axis for whose indices the counts are kept apart, and its size."""
+    def _finish(self, part: Part, loss: rm.Loss, axes: Shape = (), sizes: Shape = ()) -> None:
+        """The counts are kept apart for the indices of `axes`, which have these `sizes` in all."""
         self.job.inspect(part, bool(np.isfinite(to_host(loss.total)).all()))
         counts, correct = {"count": to_host(loss.count)}, self.job.correct(part)
         if correct is not None:
-            others = (i for i in range(correct.ndim) if not by_index or i != by_index[0])
-            counts["correct"] = correct.sum(axis=tuple(others))
+            correct = np.moveaxis(correct, axes, range(len(axes)))
+            counts["correct"] = correct.sum(axis=tuple(range(len(axes), correct.ndim)))
         for name, count in counts.items():
-            if by_index:
-                self.sums.setdefault(name, np.zeros(by_index[1], int))[part.place[by_index[0]]] += (
-                    count
-                )
-            else:
-                self.sums[name] += int(count)
+            sums = self.sums.setdefault(name, np.zeros(sizes, int))
+            sums[tuple(part.place[axis] for axis in axes)] += count
 
     def _plain(self) -> Score:
         job, averages = self.job, self.reduction in MEANS
@@ -125,31 +122,31 @@ class Scorer:
     def _table(self, task: Task, kind: type[Table]) -> Score:
         """The blocks' tables are added up first. Their gradient then takes a second pass."""
         job, shards, whole = self.job, self.job.shards, slice(None)
-        axis, size = None, shards.inputs[0].shape[shards.axis or 0]
+        axes: Shape = ()
+        sizes: Shape = (shards.inputs[0].shape[shards.axis or 0],)
         if task.by_axis is not None:  # the indices are positions, which a block may cut
             first = shards.positions[0]
-            axis = shapes.position_axis(kind.axis_name, task.by_axis, first, self.reduction)
-            size = (max if axis else sum)(x[axis] for x in shards.positions)
-        table = kind.of(task.formula.has_labels, task.parameters, task.sentinels, size)
-        table.left_out(size)
+            axes = shapes.position_axes(kind.axis_name, task.by_axis, first, self.reduction)
+            sizes = tuple((max if i else sum)(x[i] for x in shards.positions) for i in axes)
+        table = kind.of(task.formula.has_labels, task.parameters, task.sentinels, sizes[0])
+        weights = job.parameters.get("class_weight")
+        table = table.weighted(None if weights is None else weights.astype(FLOAT64))
+        table.left_out(sizes[0])
         options: dict[str, Any] = {"reduction": self.reduction, "by_axis": self.by_axis}
         if "include_background" in job.parameters:  # a block's first class need not be that
             options["include_background"] = True
         per_sample = self.reduction == "sequence_mean" and shards.positions[0]
         samples = sum(x[0] for x in shards.positions) if per_sample else 1
-        sums = np.zeros((samples, table.fields, size))
+        sums = np.zeros((samples, table.fields, *sizes))
 
         def own(part: Part) -> Block:
-            indices = whole if axis is None else part.place[axis]
-            return part.place[0] if per_sample else whole, whole, indices
+            return part.place[0] if per_sample else whole, whole, *(part.place[i] for i in axes)
 
         for part in job.parts():
             loss = job.call(part, **options)
             if math.prod(x.stop - x.start for x in part.block):
                 sums[own(part)] += to_host(loss._sums.value)
-            self._finish(
-                part, loss, (axis, size) if table.is_additive and axis is not None else None
-            )
+            self._finish(part, loss, *(axes, sizes) if table.is_additive else ())
         tape = rm.Tape()
         watched = tape.watch(sums)
         loss = table_result(table, watched, self.settings, FLOAT64)

@@ -7,6 +7,7 @@ from rawmask._arrays.device import Array
 from rawmask._backends import choose_backend
 from rawmask._problem.call import Call
 from rawmask._problem.catalogue import Task, variant
+from rawmask._problem.layout import Shape
 from rawmask._problem.library import Library
 from rawmask._problem.options import Settings
 from rawmask._problem.record import INPUTS, SAVED, TOTAL
@@ -17,6 +18,14 @@ Gradients = list[Array | None]  # of the input, and of the formula's `second_inp
 
 def with_second_gradient(task: Task) -> Task:
     return task._replace(formula=variant(task.formula, second_gradient=True))
+
+
+def along(by_index: Array, by_axis: Shape, axes: int, library: Library) -> Array:
+    """A view with the positions' number of `axes`, in which its own are those of `by_axis`."""
+    own = [axis % axes for axis in by_axis]
+    order = own + [axis for axis in range(axes) if axis not in own]
+    padded = by_index.reshape(*by_index.shape, *[1] * (axes - len(own)))
+    return library.transpose(padded, [order.index(axis) for axis in range(axes)])
 
 
 @dataclass(slots=True)
@@ -64,10 +73,7 @@ class Backward:
     def of_index(self, upstream: Array) -> Gradients:
         """`upstream` is that of each index's total."""
         axes = self.operands["input"].ndim - (self.task.axis is not None)
-        axis = (self.settings.by_axis or 0) % axes
-        return self.of_value(
-            upstream.reshape([1] * axis + [len(upstream)] + [1] * (axes - 1 - axis))
-        )
+        return self.of_value(along(upstream, self.settings.by_axis or (), axes, self.library))
 
     def of_table(self, upstream: Array) -> Gradients:
         """`upstream` is contiguous, with a real for each of the table's sums."""

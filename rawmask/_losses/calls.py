@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from rawmask._arrays.containers import check_labelled_axes
 from rawmask._arrays.device import Array, get_device
 from rawmask._arrays.errors import ARGUMENT_ERRORS, Message, named, warn
 from rawmask._arrays.foreign import Loan
 from rawmask._arrays.placement import are_in_one_place, as_arrays, is_literal
 from rawmask._autodiff.variable import Variable
 from rawmask._backends import Backend, choose_backend
+from rawmask._losses.missing import mask_missing
 from rawmask._problem.call import WEIGHT_CANCELS, Call
 from rawmask._problem.catalogue import Task
 from rawmask._problem.library import NUMPY, Library, cupy_library
@@ -37,7 +39,10 @@ def gather(
     if not are_in_one_place(first := next(iter(values.values())), values.values()):
         if "grad_out" in values and is_literal(values["grad_out"]):
             raise TypeError(f"grad_out is {type(values['grad_out']).__name__}; expected an array.")
-        values = as_arrays(values, settings.backend not in (None, "cpu"), loans)
+        check_labelled_axes(values)
+        missing: dict[str, np.ndarray] = {}
+        values = as_arrays(values, settings.backend not in (None, "cpu"), loans, missing)
+        mask_missing(task, values, missing)
         first = next(iter(values.values()))
     return values, settings, NUMPY if type(first) is np.ndarray else cupy_library(get_device())
 

@@ -23,13 +23,16 @@ def dice_loss(
     alpha: float = 0.5,
     beta: float = 0.5,
     cross_entropy_weight: float = 0.0,
+    include_absent: bool = True,
+    class_weight: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> Loss:
     """The classes' mean of `1 - (2 TP + smooth) / (2 TP + 2 alpha FP + 2 beta FN + smooth)`.
 
     It takes logits and integer labels. TP, FP and FN are sums of probabilities over the kept
     positions: of the whole batch for "mean", and of each sample for "sequence_mean". It adds
-    `cross_entropy_weight` times the mean cross-entropy. It takes no `denominator` or `by_axis`.
+    `cross_entropy_weight` times the mean cross-entropy. `class_weight` weighs the classes in both
+    means. It takes no `denominator` or `by_axis`.
 
     >>> float(dice_loss([[0.0, 0.0], [0.0, 0.0], [9.0, 0.0]], [0, 1, -100], smooth=0))
     0.5
@@ -49,6 +52,7 @@ def sigmoid_dice_loss(
     alpha: float = 0.5,
     beta: float = 0.5,
     cross_entropy_weight: float = 0.0,
+    include_absent: bool = True,
     **options: Unpack[Options],
 ) -> Loss:
     """`dice_loss` with a sigmoid, a target of the input's shape, and binary cross-entropy.

@@ -18,6 +18,13 @@ _BY_KIND = {
     "labels": {"target": "Integer labels, in the shape of the positions."},
     "soft targets": {"target": "Probabilities, in the input's shape."},
 }
+_OWN = {
+    "confusion_matrix": {
+        "input": "Logits with the classes on `axis`, whose first maximum is the prediction; or "
+        "integer predictions in the target's shape."
+    },
+    "dice_loss": {"class_weight": "Of shape (classes,). It weighs the classes in both means."},
+}
 _OF_LINEAR_FORMS = {
     "input": "Hidden states, of shape (..., features). Each row is a position.",
     "class_mask": "Of shape (classes,). False deletes a class from the softmax.",
@@ -27,7 +34,8 @@ MEANINGS = {
     "target": "The targets. A loss without labels takes them in the input's shape.",
     "teacher": "The teacher's logits, in the input's shape.",
     "axis": "The input's axis of classes.",
-    "ignore_index": "A label that masks its position, a tuple of them, or None.",
+    "ignore_index": "A label that masks its position, a tuple of them, or None. With NaN, the "
+    "labels may be floats.",
     "ignore_value": "A target that masks its position, or a tuple of them. It may be NaN.",
     "class_weight": "Of shape (classes,). A mean divides by the kept labels' weights.",
     "logit_scale": "Multiplies the logits, so it is 1 / temperature.",
@@ -46,11 +54,12 @@ MEANINGS = {
     "reduction": '"mean", "sum", "none", or "sequence_mean" for the mean of the sequences\' means.',
     "denominator": "What a mean divides by, in place of the kept weight.",
     "empty": "The value of a mean whose divisor is 0.",
-    "by_axis": "An axis of the positions, for each index of which there is a result.",
+    "by_axis": "An axis of the positions, or a tuple of them. Each index gets its own result.",
     "grad": "Also computes `loss.grad`, the input's gradient.",
     "grad_out": "The array to write that gradient to. It may be the input.",
     "grad_scale": "Multiplies that gradient.",
     "backend": '"cpu", "cupy" or "numba-cuda". By default it follows the arrays.',
+    "num_classes": "The number of classes, at most 4,096. Only predictions need it.",
     "lengths": "Integers of any shape.",
     "size": "The length of the new axis.",
     "tokens": "Integers, with the steps on the last axis.",
@@ -69,6 +78,7 @@ _RESULTS = {
     "Loss": f"A `Loss`, whose `value` is {_SHAPES}",
     "Tensor": f"A tensor that is {_SHAPES}",
     "TokenStats": "A `TokenStats`, whose fields have the positions' shape.",
+    "Confusion": "A `Confusion`, whose `matrix` has the shape (classes, classes).",
     "length_mask": "Booleans of shape (*lengths.shape, size).",
     "eos_mask": "Booleans of the tokens' shape.",
     "next_token_labels": "int64 labels of the tokens' shape.",
@@ -83,7 +93,7 @@ def meanings_for(loss: str) -> dict[str, str]:
     formula = CATALOGUE[loss]
     own = {x.name: x.meaning for x in formula.parameters}
     linear = _OF_LINEAR_FORMS if loss != formula.loss else {}
-    return MEANINGS | _BY_KIND.get(formula.kind, {}) | linear | own
+    return MEANINGS | _BY_KIND.get(formula.kind, {}) | linear | own | _OWN.get(loss, {})
 
 
 def arguments_section(names: Iterable[str], meanings: dict[str, str]) -> str:

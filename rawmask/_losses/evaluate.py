@@ -79,6 +79,7 @@ def _is_writable(grad_out: Array, task: Task, settings: Settings) -> bool:
     """The kernels write native, aligned numbers, in their order. Otherwise they get a stand-in."""
     is_in_order = task.axis is None and settings.reduction != "sequence_mean"
     is_in_order |= grad_out.flags.c_contiguous
+    is_in_order &= len(settings.by_axis or ()) < 2
     return is_in_order and is_loadable(grad_out) and grad_out.ndim <= MAX_AXES
 
 

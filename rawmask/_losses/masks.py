@@ -104,7 +104,7 @@ def denominator(
     """The `weight` that a loss on this target would have, before any prediction exists.
 
     Add these up over micro-batches or workers, and pass the sum as `denominator=`.
-    `ignore_index` applies to integer targets, and only when `ignore_value` is not given.
+    `ignore_index` applies only without `ignore_value`, and to float targets only if it holds NaN.
     On a GPU, bad data gives NaN.
 
     >>> float(denominator([3, -100, 1]))
@@ -120,8 +120,9 @@ def denominator(
         target = arrays["target"]
         if ignore_value is not None:
             task = task._replace(sentinels=ignored_values(ignore_value))
-        elif native(target.dtype) in INTEGERS:
-            task = task._replace(sentinels=ignored_indices(ignore_index))
+        else:
+            labelled = task._replace(sentinels=ignored_indices(ignore_index))
+            task = labelled if labelled.ignores_nan or native(target.dtype) in INTEGERS else task
         classes = () if class_weight is None else (arrays["class_weight"].size,)
         arrays = {"input": absent_input(target, target.shape + classes), **arrays}
         call = Call(task, arrays, settings, library)

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from typing import Protocol, TypeVar, Unpack
+from typing import Unpack
 
 from rawmask._arrays.device import ArrayLike
 from rawmask._losses.docstrings import documented
 from rawmask._losses.evaluate import run
 from rawmask._losses.result import Loss
-from rawmask._problem.catalogue import Formula
 from rawmask._problem.options import IgnoreValue, Options
-
-ScalarLoss = Callable[[float, float], tuple[float, float]]
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 @documented(Options)
@@ -168,65 +162,3 @@ def masked_mean(
     1.5
     """
     return run("masked_mean", **locals())
-
-
-class PointwiseLoss(Protocol):
-    def __call__(
-        self,
-        input: ArrayLike,
-        target: ArrayLike,
-        *,
-        ignore_value: IgnoreValue = None,
-        **options: Unpack[Options],
-    ) -> Loss: ...
-
-
-def pointwise_loss(function: ScalarLoss) -> PointwiseLoss:
-    """Make a fused masked loss of a scalar function that gives its own derivative.
-
-    Args:
-        function: Maps `(input, target)` to `(loss, d loss / d input)`. Numba compiles it, so it
-            gets two scalars and may use `math`.
-
-    Returns:
-        A loss with the arguments of `mse_loss`. On a GPU it runs on `backend="numba-cuda"`.
-
-    Example:
-        >>> @pointwise_loss
-        ... def cubic(x, y):
-        ...     return (x - y) ** 3, 3 * (x - y) ** 2
-        >>> float(cubic([2.0, 5.0], [0.0, -1.0], ignore_value=-1))
-        8.0
-    """
-    formula = users_formula(function)
-
-    def loss(
-        input: ArrayLike,
-        target: ArrayLike,
-        *,
-        ignore_value: IgnoreValue = None,
-        **options: Unpack[Options],
-    ) -> Loss:
-        return run(formula, options, input=input, target=target, ignore_value=ignore_value)
-
-    return imitating(function, documented(Options, like="mse_loss")(loss))
-
-
-def users_formula(function: ScalarLoss) -> Formula:
-    function = getattr(function, "py_func", function)  # it may be wrapped by numba.njit
-    if not inspect.isfunction(function):
-        raise TypeError(f"pointwise_loss needs a Python function, not {type(function).__name__}.")
-    try:
-        inspect.signature(function).bind(0.0, 0.0)
-    except TypeError:
-        raise TypeError(
-            f"pointwise_loss: {function.__name__} must take two scalars, the input and the target."
-        ) from None
-    return Formula(function.__name__, "pointwise", "user", function=function)
-
-
-def imitating(function: object, loss: Function) -> Function:
-    """Not functools.wraps, after which help() would show the scalar function's signature."""
-    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
-        setattr(loss, attribute, getattr(function, attribute))
-    return loss

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
-from typing import Any, Self, cast
+from typing import Any, Self, cast, overload
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from rawmask._autodiff.operations import stop_gradient, where
 from rawmask._autodiff.recording import sum_to_shape
 from rawmask._autodiff.tape import Backward, Node, new_node
 from rawmask._autodiff.variable import Variable, value_of
+from rawmask._losses.confusion import Confusion, add_up
+from rawmask._problem.layout import Shape
 from rawmask._problem.options import Settings, number
 from rawmask._problem.record import summary_field
 from rawmask._problem.tables import Dice, Table, mean_value
@@ -48,7 +51,8 @@ class Loss(Variable):
         invalid: the number of positions with bad data; on the CPU they raise instead.
         grad: d value / d input, or None unless `grad=True`.
 
-    With `by_axis`, the first four have an entry for each index of that axis.
+    With `by_axis`, the first four have an entry for each index of those axes. Off the tape, a
+    `Loss` acts as its value: it compares, rounds and formats as a number does.
     """
 
     __module__ = "rawmask"
@@ -62,7 +66,7 @@ class Loss(Variable):
     _node: Node | None = None
     _total_node: Node | None = None  # `merge` differentiates the total, not the value
     _divisor: Array = _FromSummary()  # of a mean
-    _by_axis: tuple[int, int] | None = None  # counted from the first axis, and from the last
+    _by_axis: tuple[Shape, Shape] | None = None  # counted from the first axis, and from the last
     _sums: Variable  # of its table, if it has one
     _pooled: Table | None = None  # that table, if `merge` must add up the sums, not the totals
     _reduction: str
@@ -86,12 +90,13 @@ class Loss(Variable):
         return f"Loss({self._describe_value()}{count}, reduction={self._reduction!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Format 2 adds Dice's sums, and format 3 `by_axis` and Dice's ignored classes."""
+        """Format 2 adds Dice's sums, and format 3 `by_axis` and Dice's further options."""
         fields = {name: getattr(self, name) for name in _FIELDS}
         if self._pooled:
-            *options, ignored = astuple(self._pooled)
-            fields |= {"format": 2, "dice": tuple(options), "overlaps": self._sums.value}
-            fields |= {"format": 3, "dice": astuple(self._pooled)} if ignored else {}
+            dice = astuple(self._pooled)
+            is_plain = dice[6:8] == ((), 1) and dice[8] is None
+            fields |= {"format": 2, "dice": dice[:6]} if is_plain else {"format": 3, "dice": dice}
+            fields["overlaps"] = self._sums.value
         if self._by_axis:
             fields |= {"format": 3, "by_axis": self._by_axis}
         return {"format": 1, "reduction": self._reduction, **fields}
@@ -148,34 +153,42 @@ def table_result(
     )
 
 
-def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss:
+@overload
+def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss: ...
+@overload
+def merge(losses: Iterable[Confusion]) -> Confusion: ...
+def merge(losses: Iterable[Any], *, empty: float = 0.0) -> Loss | Confusion:
     """Combine the results of several batches into that of one call on all of them.
 
     The value is `sum(total) / sum(weight)`, or `sum(total)` for `reduction="sum"`; Dice pools its
     classes' sums. A `denominator` that the batches were given plays no part. If they are watched,
-    so is the result.
+    so is the result. Confusion matrices are added up.
 
     Args:
         losses: The results, which have one shape and one reduction, other than "none".
         empty: The mean's value if no batch has kept anything.
 
     Returns:
-        A `Loss` without `grad`.
+        A `Loss` without `grad`, or a `Confusion`.
     """
-    if isinstance(losses, Loss):
-        raise TypeError("merge: got one Loss; expected an iterable of them. Pass [loss].")
+    if isinstance(losses, Loss | Confusion):
+        name = type(losses).__name__
+        raise TypeError(
+            f"merge: got one {name}; expected an iterable of them. Pass [{name.lower()}]."
+        )
     empty = number("empty", empty)
     sums: dict[str, Any] = {}
     first, dtype = None, FLOAT32
-    for loss in losses:
+    for loss in (losses := iter(losses)):
+        if first is None and isinstance(loss, Confusion):
+            return add_up(itertools.chain([loss], losses))
         _check_mergeable(loss, first)
         first, dtype = loss if first is None else first, FLOAT64 if loss.dtype == FLOAT64 else dtype
         with device_of(loss.total), np.errstate(invalid="ignore"):
             for name in ("weight", "count", "invalid"):
                 sums[name] = namespace(loss.total).asarray(sums.get(name, 0) + getattr(loss, name))
-            sums["total"] = sums.get("total", 0) + (
-                loss._sums if loss._pooled else Variable(loss.total, loss._total_node)
-            )
+            part = loss._sums if loss._pooled else Variable(loss.total, loss._total_node)
+            sums["total"] = sums.get("total", 0) + _unless_mixed(part, first, loss)
     if first is None:
         raise ValueError("merge: there are no losses to merge.")
     total, weight, reduction = sums.pop("total"), sums.pop("weight"), first._reduction
@@ -205,9 +218,22 @@ def _check_mergeable(loss: object, first: Loss | None) -> None:
     if first.shape != loss.shape:
         raise ShapeError(f"merge: the losses have shapes {first.shape} and {loss.shape}.")
     if first._by_axis and loss._by_axis and set(first._by_axis).isdisjoint(loss._by_axis):
-        raise ValueError(
-            f"merge: the losses mix by_axis={first._by_axis[0]} and by_axis={loss._by_axis[0]}."
-        )
-    kinds = [x._pooled and (x._pooled, x._sums.shape) for x in (first, loss)]
+        ours, theirs = (x if len(x) > 1 else x[0] for x in (first._by_axis[0], loss._by_axis[0]))
+        raise ValueError(f"merge: the losses mix by_axis={ours} and by_axis={theirs}.")
+    kinds = [x._pooled and (x._pooled, x._sums.shape, _weights(x) is None) for x in (first, loss)]
     if kinds[0] != kinds[1]:
         raise ValueError("merge: Dice merges only with Dice of the same options and classes.")
+
+
+def _weights(loss: Loss) -> Array | None:
+    return getattr(loss._pooled, "class_weight", None)
+
+
+def _unless_mixed(part: Variable, first: Loss, loss: Loss) -> Variable:
+    """A GPU cannot raise for class weights that differ, so there they give NaN."""
+    if (ours := _weights(first)) is None:
+        return part
+    differ = ours != _weights(loss)
+    if isinstance(differ, np.ndarray) and differ.any():
+        raise ValueError("merge: Dice merges only with Dice of the same class_weight.")
+    return where(differ, np.nan, part)

@@ -10,7 +10,7 @@ from rawmask._arrays.placement import namespace
 from rawmask._autodiff.tape import new_node
 from rawmask._autodiff.variable import Variable
 from rawmask._backends import Backend
-from rawmask._losses.backward import Backward
+from rawmask._losses.backward import Backward, along
 from rawmask._losses.result import Loss, node_for
 from rawmask._problem.call import Call
 from rawmask._problem.record import INPUTS, SAVED, Summary
@@ -29,6 +29,7 @@ def compute(call: Call, backend: Backend, watched: tuple[Variable, ...], second:
         for i, name in enumerate(_RESULTS)
     }
     if is_additive:
+        fields = {name: x.reshape(call.index_shape) for name, x in fields.items()}
         return _one_for_each_index(call, backend, fields, watched, second)
     return _one_for_all(call, backend, {name: x[0, ...] for name, x in fields.items()}, watched)
 
@@ -46,19 +47,13 @@ def _one_for_each_index(
     watched: tuple[Variable, ...],
     second: bool,
 ) -> Loss:
-    arrays, settings, axis, scale = (
-        call.arrays,
-        call.settings,
-        call.problem.by_axis,
-        fields["scale"],
-    )
+    arrays, settings, axes = call.arrays, call.settings, len(call.positions)
+    by_axis, scale = call.problem.by_axis or (), fields["scale"]
     if settings.grad and settings.reduction == "mean":  # which needs each index's divisor first
         backend.count(call, call.task.formula.loss)
         operands = {name: x for name, x in arrays.items() if name in (*INPUTS, "gradient")}
-        along = [n if i == axis else 1 for i, n in enumerate(call.positions)]
-        call = Call(
-            call.task, operands | {"upstream": scale.reshape(along)}, settings, call.library
-        )
+        operands["upstream"] = along(scale, by_axis, axes, call.library)
+        call = Call(call.task, operands, settings, call.library)
         call.is_counted = True
         for name in arrays.keys() & {*SAVED, "table", "results"}:
             call.attach(name, arrays[name])
@@ -74,7 +69,7 @@ def _one_for_each_index(
         _sums=_sums(call, watched, backward),
         _summary=arrays["summary"],
         _reduction=settings.reduction,
-        _by_axis=(axis, (axis or 0) - len(call.positions)),
+        _by_axis=(by_axis, tuple(axis - axes for axis in by_axis)),
     )
 
 
@@ -91,13 +86,15 @@ def _one_for_all(
     if settings.grad:
         backward.operands |= given
         arrays["gradient"] = backward.of_table(of_sums)[0]
-    sums, divisor = _sums(call, watched, backward), fields["divisor"]
+    sums, divisor, table = _sums(call, watched, backward), fields["divisor"], problem.table
+    if table and "class_weight" in arrays:  # a copy, because the caller may change them
+        table = table.weighted(arrays["class_weight"].astype(FLOAT64))
     return Loss(
         **{name: fields[name] for name in ("value", "total", "weight")},
         _node=new_node([sums], problem.real, _quietly(lambda x: [x * of_sums])),
         _total_node=new_node([sums], FLOAT64, lambda x: [x * divisor * of_sums]),
         _sums=sums,
-        _pooled=problem.table if settings.reduction == "mean" else None,
+        _pooled=table if settings.reduction == "mean" else None,
         _summary=arrays["summary"],
         _reduction=settings.reduction,
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rawmask._arrays.device import Array
-from rawmask._arrays.dtypes import INTEGERS, DType, arithmetic_dtype
+from rawmask._arrays.dtypes import INTEGERS, DType, arithmetic_dtype, is_float
 from rawmask._arrays.errors import Advice, Message, ShapeError
 from rawmask._problem import shapes
 from rawmask._problem.catalogue import CAPPED, Formula, Task, Variant, variant
@@ -24,6 +24,8 @@ from rawmask._problem.layout import (
     memory_order,
     permuted,
     sentinel_bits,
+    side_by_side,
+    unless_sorted,
     without,
 )
 from rawmask._problem.library import Allocate, Library, Spec
@@ -67,7 +69,7 @@ class Problem:
     gradient_order: Shape  # of a new gradient's axes in memory, which follows the input's
     table: Table | None
     table_shape: Shape  # of one sample: its fields and indices
-    by_axis: int | None
+    by_axis: Shape | None
     per_sample: bool  # the table has a part for each index of the first axis
     warning: str | None
     layouts: dict[str, Layout]
@@ -101,6 +103,12 @@ class Call:
         BATCH.pack_into(record, BATCH_OFFSET, size, length, denominator, empty, grad_scale)
         for name, array in arrays.items():
             record[WORD_OF[name]] = library.address_of(array)
+
+    @property
+    def index_shape(self) -> Shape:
+        """Of the table's indices, which the kernels count as one axis."""
+        by_axis = self.problem.by_axis
+        return permuted(self.positions, by_axis) if by_axis else self.problem.table_shape[1:]
 
     def attach(self, name: str, array: Array) -> None:
         self.arrays[name], self.record[WORD_OF[name]] = array, self.library.address_of(array)
@@ -141,27 +149,28 @@ def describe(task: Task, reduction: str, *arrays: Spec) -> Described:
             )
         length = math.prod(positions[1:])
 
-    layouts, order = [], _order(reduction, arrays) if axis is None else ()
+    classes, inner = (0, 1) if axis is None else (input[axis], math.prod(input[axis + 1 :]))
+    order, indices, run = _order(reduction, arrays) if axis is None else (), 0, 0
+    if task.table and task.by_axis is not None:
+        by_axis = shapes.position_axes(task.table.axis_name, task.by_axis, positions, reduction)
+        task, indices = task._replace(by_axis=by_axis), math.prod(permuted(positions, by_axis))
+        order, inside = side_by_side(order or tuple(range(len(positions))), by_axis)
+        run = math.prod(positions[i] for i in inside) or 1
+    elif task.table:
+        indices = classes
+
+    layouts = []
     for name, shape, strides, dtype in arrays:
         class_axis = axis if name == "input" else _checked(name, shape, dtype, task, input, axis)
-        if order:
-            missing = len(order) - len(shape)
-            shape, strides = (permuted(((1,) * missing + x), order) for x in (shape, strides))
-        layout = lay_out(shape, strides, dtype, permuted(positions, order), class_axis)
+        layout = lay_out(shape, strides, dtype, positions, class_axis, order)
         if name == "class_mask" and shape[class_axis or 0] == 1:
             layout = layout._replace(step=0)
         layouts.append((name, layout))
-    classes, inner = (0, 1) if axis is None else (input[axis], math.prod(input[axis + 1 :]))
-    indices, run = classes * bool(task.table), 0
-    if task.table and task.by_axis is not None:
-        by_axis = shapes.position_axis(task.table.axis_name, task.by_axis, positions, reduction)
-        task = task._replace(by_axis=by_axis)
-        inside = permuted(positions, order)[(order.index(by_axis) if order else by_axis) + 1 :]
-        indices, run = positions[by_axis], math.prod(inside) or 1
     warning = _warning(task.formula, classes, reduction, length, arrays)
     gradient_order = order
-    if axis is not None and classes > 1 and inner > 1 and layouts[0][1].has_contiguous_rows:
-        gradient_order, inner = (*without(tuple(range(len(input))), axis), axis), 1
+    if axis is not None:
+        is_by_row = classes > 1 and inner > 1 and layouts[0][1].has_contiguous_rows
+        gradient_order, inner = _with_classes(input, axis, order, is_by_row)
     sizes = classes, inner, indices, run
     problem = _problem(task, reduction, axis, *sizes, order, gradient_order, warning, *layouts)
     return problem, positions, size, length or 1
@@ -172,6 +181,16 @@ def _order(reduction: str, arrays: tuple[Spec, ...]) -> Shape:
     _, shape, strides, _ = next((x for x in arrays if x[0] == "gradient"), arrays[0])
     order = memory_order(shape, strides)
     return () if reduction == "sequence_mean" and order and order[0] else order
+
+
+def _with_classes(input: Shape, axis: int, order: Shape, is_by_row: bool) -> tuple[Shape, int]:
+    """A new gradient's order of axes, and the number of positions that follow its class axis."""
+    axes = permuted(without(tuple(range(len(input))), axis), order)
+    place = len(axes)
+    while place and axes[place - 1] > axis and not is_by_row:
+        place -= 1
+    inner = math.prod(input[i] for i in axes[place:])
+    return unless_sorted((*axes[:place], axis, *axes[place:])), inner
 
 
 def _warning(
@@ -201,7 +220,8 @@ def _checked(
     positions = without(input, axis)
     if name == "target" and task.formula.has_labels:
         assert axis is not None
-        _check_label_dtype(shape, dtype, input)
+        if not task.ignores_nan:
+            _check_label_dtype(shape, dtype, input)
         shapes.check_labels(input, shape, axis)
     elif name in ("target", "gradient"):
         shapes.check_same(input, shape, "teacher" if task.formula.pairing else "target")
@@ -240,7 +260,8 @@ def _check_label_dtype(shape: Shape, dtype: DType, input: Shape) -> None:
     if dtype not in INTEGERS and not (0 in shape and shape != input):
         raise TypeError(
             f"target has dtype {dtype}; expected integer labels. Convert them to "
-            "int64, or use soft_cross_entropy for probabilities."
+            "int64, pass ignore_index=nan if NaN marks a missing one, or use soft_cross_entropy "
+            "for probabilities."
         )
 
 
@@ -248,7 +269,8 @@ def _check_range(task: Task, real: DType) -> None:
     """The kernels round the options to `real`. A logit's factors also need room for the logit."""
     formula, limit = task.formula, 2.0 ** (np.finfo(real).maxexp - 28)
     numbers = zip(formula.parameters, task.parameters, strict=False)
-    wrong = [x.name for x, value in numbers if value > float(np.finfo(real).max) and x.must_fit]
+    largest = float(np.finfo(real).max)
+    wrong = [x.name for x, value in numbers if largest < abs(value) < math.inf and x.must_fit]
     for i, factor in enumerate(task.transform):
         is_capped = (formula.transform, formula.teacher_transform)[i // 2] == CAPPED
         if (is_capped or i % 2 == 0) and not 1 / limit <= factor <= limit:
@@ -278,6 +300,8 @@ def _problem(
     dtype = layouts["input"].dtype
     if "class_mask" in layouts:
         formula = variant(formula, masks_classes=True)
+    if formula.has_labels and task.ignores_nan and is_float(layouts["target"].dtype):
+        formula = variant(formula, float_labels=True)
     if task.by_axis is not None and not formula.table:
         formula = variant(formula, by_index=True)
     if "weight" in layouts and axis is None:
@@ -311,7 +335,7 @@ def _problem(
         patterns = sentinel_bits(task.sentinels, layouts["target"].dtype)
         call["sentinel_count"] = len(patterns)
         call["sentinels"][: len(patterns)] = patterns
-        call["ignores_nan"] = any(x != x for x in task.sentinels)
+        call["ignores_nan"] = task.ignores_nan
     record = words_of(call)
     for name, layout in layouts.items():
         operand = encode(layout)

@@ -8,6 +8,16 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple
 
 from rawmask._arrays.errors import integer
+from rawmask._fusion.formulas import (
+    absolute_error,
+    binary_cross_entropy,
+    gaussian,
+    huber,
+    identity,
+    smooth_l1,
+    squared_error,
+)
+from rawmask._fusion.tracing import Source, trace
 from rawmask._problem.options import flag, ignored_indices, ignored_values, in_range, number
 from rawmask._problem.record import SAVED_FIELDS, STATS
 from rawmask._problem.tables import Dice, Table
@@ -30,12 +40,15 @@ class Parameter(NamedTuple):
     allows_zero: bool = True
     allows_none: bool = False  # which the formula gets as -1
     must_fit: bool = True  # the type of the arithmetic, without rounding to infinity
+    allows_any: bool = False  # number but NaN
 
     def checked(self, value: object) -> float:
         if value is None and self.allows_none:
             return -1.0
         if isinstance(self.default, bool):
             return float(flag(self.name, value))
+        if self.allows_any and not math.isnan(given := number(self.name, value)):
+            return given
         if not self.allows_zero and not 0 < number(self.name, value) < math.inf:
             raise ValueError(f"{self.name} is {value:g}; expected a finite, positive number.")
         return in_range(self.name, value, self.high)
@@ -47,7 +60,8 @@ class Formula:
 
     loss: str  # the public function
     kind: Literal["pointwise", "labels", "soft targets", "pairs"]
-    name: str = "own_kernel"  # its function in formulas.py; in CamelCase, its struct in the C++
+    # Without a `source`: its function in jit/formulas.py, and in CamelCase its struct in the C++.
+    name: str = "own_kernel"
     # What it takes.
     parameters: tuple[Parameter, ...] = ()
     has_target: bool = True
@@ -67,7 +81,8 @@ class Formula:
     subtracts_entropy: bool = False  # and then also `weight[j] * log weight[j]`
     picks_label: bool = False  # the input holds log-probabilities, of which it reads one
     smoothed: "Formula | None" = None  # takes over where the first parameter is not 0
-    function: Callable[..., tuple[float, ...]] | None = None  # a user's, in place of `name`
+    source: Source | None = None  # its code, if that comes from tracing
+    function: Callable[..., tuple[float, ...]] | None = None  # a user's, for Numba alone
 
     @functools.cached_property
     def has_labels(self) -> bool:
@@ -92,7 +107,7 @@ class Formula:
 
     @functools.cached_property
     def keywords(self) -> tuple[str, ...]:
-        for_labels = ("class_weight", "ignore_index") * (self.has_labels and not self.table)
+        for_labels = ("class_weight", "ignore_index") * self.has_labels
         return (*(x.name for x in self.parameters), *for_labels)
 
     @functools.cached_property
@@ -100,7 +115,7 @@ class Formula:
         """The reals that a backward pass needs of each long row."""
         if self.kind == "pairs":
             return 6 * self.takes_logits
-        return 0 if self.picks_label or self.table else SAVED_FIELDS
+        return 0 if self.picks_label or self.kernel else SAVED_FIELDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +127,7 @@ class Variant(Formula):
     has_high_cap: bool = False  # above HIGH_CAP
     pairing: int = COSINE
     masks_classes: bool = False
+    float_labels: bool = False
     adjusts_target: bool = False  # a soft target is smoothed, and multiplied by `weight`
     has_weight: bool = False  # a pointwise loss is multiplied by `weight`
     by_index: bool = False  # there is a result, and an upstream, for each index of `by_axis`
@@ -139,6 +155,7 @@ _DICE = (
     Parameter("alpha", 0.5, "The weight of the false positives.", must_fit=False),
     Parameter("beta", 0.5, "The weight of the false negatives.", must_fit=False),
     Parameter("cross_entropy_weight", 0.0, "Adds this much cross-entropy.", must_fit=False),
+    Parameter("include_absent", True, "False leaves out each class that no kept target has.", 1),
 )
 _on_logits = functools.partial(
     Formula, takes_logits=True, for_one_logit="binary_cross_entropy_with_logits"
@@ -172,7 +189,14 @@ _POS_WEIGHT = Parameter(
 _ALPHA = Parameter(
     "alpha", 0.25, "Weighs positives, and `1 - alpha` negatives.", high=1, allows_none=True
 )
-_regression = functools.partial(Formula, second_input="target")
+
+
+def _traced(loss: str, formula: Callable[..., object], *own: Parameter, **traits: Any) -> Formula:
+    source = trace(formula, [x.name for x in own])
+    return Formula(loss, "pointwise", formula.__name__, own, source=source, **traits)
+
+
+_regression = functools.partial(_traced, second_input="target")
 _binary = functools.partial(Formula, unit_target=True)
 _dice = functools.partial(Formula, parameters=_DICE, table=Dice)
 _ENTRIES = (
@@ -186,25 +210,19 @@ _ENTRIES = (
     _on_logits("distillation_loss", "pairs", parameters=_DISTILLATION),
     _SOFT,
     replace(_SOFT, loss="kl_divergence", name="kl_divergence", subtracts_entropy=True),
-    _regression("mse_loss", "pointwise", "squared_error"),
-    _regression("l1_loss", "pointwise", "absolute_error"),
-    _regression("huber_loss", "pointwise", "huber", (_DELTA,)),
-    _regression("smooth_l1_loss", "pointwise", "smooth_l1", (_BETA,)),
-    Formula(
-        "gaussian_nll_loss",
-        "pointwise",
-        "gaussian",
-        _GAUSSIAN,
-        positive_parameter=True,
-        second_input="var",
-    ),
-    _regression("cosine_loss", "pairs", parameters=(_LEAST_LENGTH,)),
+    _regression("mse_loss", squared_error),
+    _regression("l1_loss", absolute_error),
+    _regression("huber_loss", huber, _DELTA),
+    _regression("smooth_l1_loss", smooth_l1, _BETA),
+    _traced("gaussian_nll_loss", gaussian, *_GAUSSIAN, positive_parameter=True, second_input="var"),
+    Formula("cosine_loss", "pairs", parameters=(_LEAST_LENGTH,), second_input="target"),
     _dice("dice_loss", "labels", kernel="dice", for_one_logit="sigmoid_dice_loss"),
     _dice("sigmoid_dice_loss", "pointwise", kernel="sigmoid_dice", unit_target=True),
-    _binary("binary_cross_entropy", "pointwise", "binary_cross_entropy", unit_input=True),
+    Formula("confusion_matrix", "labels", kernel="confusion"),
+    _traced("binary_cross_entropy", binary_cross_entropy, unit_input=True, unit_target=True),
     _binary("binary_cross_entropy_with_logits", "pointwise", "logistic", (_POS_WEIGHT,)),
     _binary("sigmoid_focal_loss", "pointwise", "sigmoid_focal", (_ALPHA, _GAMMA)),
-    Formula("masked_mean", "pointwise", "identity", has_target=False),
+    _traced("masked_mean", identity, has_target=False),
 )
 CATALOGUE = {entry.loss: entry for entry in _ENTRIES}
 LINEAR_FORMS = {f"linear_{x}": x for x in ("cross_entropy", "token_stats", "distillation_loss")}
@@ -220,7 +238,11 @@ class Task(NamedTuple):
     axis: int | None = None  # None for a pointwise loss
     parameters: tuple[float, ...] = ()
     transform: tuple[float, ...] = ()  # its `inner` and `outer`, and then the teacher's
-    by_axis: int | None = None  # an axis of the positions, for each index of which there are sums
+    by_axis: tuple[int, ...] | None = None  # the positions' axes whose indices have their own sums
+
+    @property
+    def ignores_nan(self) -> bool:
+        return any(x != x for x in self.sentinels)
 
     @property
     def table(self) -> type[Table] | None:
@@ -231,7 +253,7 @@ def task_for(formula: Formula, given: Mapping[str, object]) -> Task:
     """Check the arguments. Those that are not `given` take their defaults."""
     values = tuple([x.checked(given.get(x.name, x.default)) for x in formula.parameters])
     if formula.kind == "pointwise":
-        by_axis = integer("axis", given.get("axis", -1)) if formula.table else None
+        by_axis = (integer("axis", given.get("axis", -1)),) if formula.table else None
         ignored = ignored_values(given.get("ignore_value"))
         return Task(variant(formula), ignored, None, values, (), by_axis)
     sentinels = ignored_indices(given.get("ignore_index", -100)) if formula.has_labels else ()

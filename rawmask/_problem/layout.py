@@ -78,8 +78,24 @@ def memory_order(shape: Shape, strides: Shape) -> Shape:
     return tuple([order.pop(0) if axis in steps else axis for axis in range(len(shape))])
 
 
+def unless_sorted(order: Shape) -> Shape:
+    return () if list(order) == sorted(order) else order
+
+
+def side_by_side(order: Shape, axes: Shape) -> tuple[Shape, Shape]:
+    """`order` with these axes together, where the innermost of them was; and the axes after it."""
+    end = max(map(order.index, axes)) + 1
+    outer = [axis for axis in order[:end] if axis not in axes]
+    return unless_sorted((*outer, *axes, *order[end:])), order[end:]
+
+
 def lay_out(
-    shape: Shape, strides: Shape, dtype: DType, positions: Shape, class_axis: int | None
+    shape: Shape,
+    strides: Shape,
+    dtype: DType,
+    positions: Shape,
+    class_axis: int | None,
+    order: Shape = (),
 ) -> Layout:
     """The layout of an array that, without its class axis, broadcasts to `positions`."""
     step, row_bytes = 0, dtype.itemsize
@@ -90,7 +106,7 @@ def lay_out(
 
     sizes: Shape = ()
     merged: Shape = ()
-    for axis in range(-len(positions), 0):
+    for axis in permuted(tuple(range(-len(positions), 0)), order):
         if (size := positions[axis]) == 1:
             continue
         stride = strides[axis] if -axis <= len(shape) and shape[axis] > 1 else 0

@@ -18,7 +18,7 @@ from rawmask._arrays.errors import Advice, about, integer
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Reduction = Literal["mean", "sum", "none", "sequence_mean"]
-IgnoreIndex = int | tuple[int, ...] | None
+IgnoreIndex = float | tuple[float, ...] | None  # integers, or NaN
 IgnoreValue = float | tuple[float, ...] | None
 
 REDUCTIONS = ("mean", "sum", "none", "sequence_mean")
@@ -42,7 +42,7 @@ class Options(ValueOptions, total=False):
     grad: bool
     grad_out: Array | None
     grad_scale: float
-    by_axis: int | None
+    by_axis: int | tuple[int, ...] | None
 
 
 VALUE_OPTIONS = frozenset(ValueOptions.__annotations__)
@@ -58,7 +58,7 @@ class Settings(NamedTuple):
     empty: float = 0.0
     grad: bool = False
     grad_scale: float = 1.0
-    by_axis: int | None = None
+    by_axis: tuple[int, ...] | None = None
 
 
 def check_options(
@@ -84,7 +84,7 @@ def check_options(
         elif value is None:
             continue
         elif name == "by_axis":
-            by_axis = integer(name, value)
+            by_axis = axes_of(value)
         elif name == "backend":
             backend = _choice(name, value, BACKENDS)
         elif name == "denominator" and isinstance(value, numbers.Number | np.generic):
@@ -114,6 +114,11 @@ def flag(name: str, value: object, advice: str = "") -> bool:
     return bool(value)
 
 
+def axes_of(by_axis: object) -> tuple[int, ...] | None:
+    several = by_axis if isinstance(by_axis, tuple | list) else () if by_axis is None else [by_axis]
+    return tuple([integer("by_axis", x) for x in several]) or None
+
+
 def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
@@ -138,10 +143,16 @@ def in_range(name: str, value: object, high: float = math.inf) -> float:
     return value
 
 
-def ignored_indices(ignore_index: object) -> tuple[int, ...]:
+def ignored_indices(ignore_index: object) -> tuple[float, ...]:
+    """Integers, and perhaps NaN, with which the labels may be floats."""
     if type(ignore_index) is int:
         return (ignore_index,)
-    return tuple(integer("ignore_index", x) for x in _sentinels("ignore_index", ignore_index))
+    values = _sentinels("ignore_index", ignore_index)
+    return tuple(math.nan if _is_nan(x) else integer("ignore_index", x) for x in values)
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float | np.floating) and value != value
 
 
 def ignored_values(ignore_value: object) -> tuple[float, ...]:

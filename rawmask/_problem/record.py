@@ -63,6 +63,7 @@ class Inputs:
     class_mask: Operand
     weight: Operand  # PyTorch's, which multiplies the loss but not the divisor
     parameter: Operand  # replaces the formula's first parameter, position by position
+    prediction: Operand  # a class for each position, in place of the input's first maximum
     denominator: Operand
     upstream: Operand  # if a position has several, they are `step` apart
 
@@ -76,6 +77,7 @@ class Outputs:
     values: Address  # a real for each position, in each of the formula's planes
     second_gradient: Address  # a real for each position: the gradient of the `second_input`
     table: Address  # float64 sums, of shape (samples, fields, indices)
+    matrix: Address  # int64 counts, of shape (classes, classes), which a pass adds to
     results: Address  # of a table: a plane for each of a Summary's fields, up to `count`
 
 
@@ -187,7 +189,7 @@ CALL, OPERAND, SUMMARY, PARTIAL = map(_dtype_of, (CallRecord, Operand, Summary, 
 PARAMETER_ARRAYS = ("var", "pos_weight")
 INPUTS = (
     "input", "target", "mask", "sample_weight", "class_weight", "class_mask", "weight",
-    *PARAMETER_ARRAYS, "denominator", "upstream",
+    *PARAMETER_ARRAYS, "prediction", "denominator", "upstream",
 )  # fmt: skip
 SAVED = ("summary", "labels", "saved_rows", "sequence_scales")  # for a backward pass
 

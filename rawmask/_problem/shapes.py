@@ -20,14 +20,18 @@ def class_axis(shape: Shape, axis: int) -> int:
     return axis % len(shape)
 
 
-def position_axis(name: str, axis: int, positions: Shape, reduction: str) -> int:
-    if not -len(positions) <= axis < len(positions):
+def position_axes(name: str, axes: Shape, positions: Shape, reduction: str) -> Shape:
+    shown = axes if len(axes) > 1 else axes[0]
+    if not all(-len(positions) <= axis < len(positions) for axis in axes):
         raise ShapeError(
-            f"{name} is {axis}, but the positions have shape {positions}, which has no such axis."
+            f"{name} is {shown}, but the positions have shape {positions}, which has no such axis."
         )
-    if reduction == "sequence_mean" and axis % len(positions) == 0:
-        raise ShapeError(about(name, f"is {axis}, but ", BY_SEQUENCE, " has the samples there."))
-    return axis % len(positions)
+    axes = tuple([axis % len(positions) for axis in axes])
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{name} is {shown}, which names an axis twice.")
+    if reduction == "sequence_mean" and 0 in axes:
+        raise ShapeError(about(name, f"is {shown}, but ", BY_SEQUENCE, " has the samples there."))
+    return axes
 
 
 def check_labels(input: Shape, labels: Shape, axis: int) -> None:

@@ -6,7 +6,7 @@ over batches, blocks or ranks, in operations that the tape and PyTorch both have
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
 from rawmask._arrays.errors import Advice, Keyword, Message, ShapeError, about, either
@@ -37,6 +37,10 @@ class Table:
     def check(settings: Settings, has_denominator: bool) -> None:
         """Raise for the options that it cannot serve."""
 
+    def weighted(self, class_weight: Differentiable | None) -> Self:
+        """With the call's class weights, as float64, where they are no part of the sums."""
+        return self
+
     def left_out(self, indices: int) -> Shape:
         """The indices that are no part of the loss."""
         return ()
@@ -61,16 +65,19 @@ class Dice(Table):
     beta: float
     cross_entropy_weight: float
     ignored: tuple[int, ...] = ()  # the classes that are an `ignore_index`
+    include_absent: float = 1.0
+    class_weight: Differentiable | None = field(default=None, compare=False)
 
     @classmethod
     def of(
         cls, has_labels: bool, parameters: Sequence[float], ignored: Sequence[float], indices: int
     ) -> Self:
         classes = sorted({int(x) for x in ignored if has_labels and 0 <= x < indices})
-        include_background, smooth, alpha, beta, cross_entropy_weight = parameters
-        return cls(
-            has_labels, include_background, smooth, alpha, beta, cross_entropy_weight, (*classes,)
-        )
+        background, smooth, alpha, beta, cross_entropy, absent = parameters
+        return cls(has_labels, background, smooth, alpha, beta, cross_entropy, (*classes,), absent)
+
+    def weighted(self, class_weight: Differentiable | None) -> Self:
+        return replace(self, class_weight=class_weight)
 
     @staticmethod
     def check(settings: Settings, has_denominator: bool) -> None:
@@ -106,18 +113,22 @@ class Dice(Table):
         def ratio(a: Differentiable, b: Differentiable) -> Differentiable:
             return a / where(b == 0, 1, b)  # `a` is 0 there too
 
-        tp, fp, fn, nll, weight = (sums[:, field] for field in range(DICE_FIELDS))
+        tp, fp, fn, nll, weight = (sums[:, i] for i in range(DICE_FIELDS))
         missed, kept = 2 * self.alpha * fp + 2 * self.beta * fn, weight.sum(-1)
         # With a softmax, a class that is nobody's label still has false positives.
         is_scored = weight != (-1 if self.has_softmax else 0)
         for left_out in self.ignored + (0,) * (not self.include_background):
             is_scored = is_scored & (indices != left_out)
+        if not self.include_absent:
+            is_scored = is_scored & (tp + fn != 0)
+        class_weight = 1 if self.class_weight is None else self.class_weight
         # A NaN in a class that is left out reaches the gradient, and so it reaches the value too.
-        by_class = ratio(missed, 2 * tp + missed + self.smooth) * is_scored
-        scored = is_scored.sum(-1)
+        by_class = ratio(missed, 2 * tp + missed + self.smooth) * (is_scored * class_weight)
+        scored = (is_scored * class_weight).sum(-1)
         losses = ratio(by_class.sum(-1), scored) + 0 * kept  # a NaN weight stands for bad data
         if self.cross_entropy_weight:
-            losses = losses + self.cross_entropy_weight * ratio(nll.sum(-1), kept)
+            mean_nll = ratio((nll * class_weight).sum(-1), (weight * class_weight).sum(-1))
+            losses = losses + self.cross_entropy_weight * mean_nll
         else:
             kept = kept * (scored != 0)
         return losses.sum(), (kept != 0).sum(), kept.sum()

@@ -15,6 +15,7 @@ from rawmask.torch._classes import (
     soft_cross_entropy,
     token_stats,
 )
+from rawmask.torch._confusion import confusion_matrix
 from rawmask.torch._linear import linear_cross_entropy, linear_distillation_loss, linear_token_stats
 from rawmask.torch._masks import denominator, eos_mask, length_mask, next_token_labels
 from rawmask.torch._modules import (
@@ -42,6 +43,7 @@ from rawmask.torch._modules import (
 from rawmask.torch._pointwise import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
+    fused_loss,
     gaussian_nll_loss,
     huber_loss,
     l1_loss,
@@ -75,6 +77,7 @@ __all__ = [
     "SoftCrossEntropyLoss",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "confusion_matrix",
     "cosine_loss",
     "cross_entropy",
     "denominator",
@@ -82,6 +85,7 @@ __all__ = [
     "distillation_loss",
     "eos_mask",
     "focal_loss",
+    "fused_loss",
     "gaussian_nll_loss",
     "huber_loss",
     "kl_divergence",

@@ -81,8 +81,10 @@ class ClassShards:
         # This also finds a label that is out of range, on every rank alike.
         counting = {"ignore_index": arguments["ignore_index"], "alias": arguments.get("alias")}
         divisor = operators.count(given | {"class_weight": weights}, counting)
-        labels = given["target"].long()
-        kept = ~torch.isin(labels, labels.new_tensor(task.sentinels))
+        target = given["target"]
+        labels = target.long()
+        kept = ~torch.isin(labels, labels.new_tensor([x for x in task.sentinels if x == x]))
+        kept = kept & (target == target)
         for key in given.keys() & {"mask", "sample_weight"}:
             kept = kept & (given[key] != 0)
         labels = labels.where(kept, -1)

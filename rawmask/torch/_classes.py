@@ -255,6 +255,8 @@ def dice_loss(
     alpha: float = 0.5,
     beta: float = 0.5,
     cross_entropy_weight: float = 0.0,
+    include_absent: bool = True,
+    class_weight: Tensor | None = None,
     reduction: str = "mean",
     **options: Unpack[Options],
 ) -> Tensor:
@@ -262,6 +264,7 @@ def dice_loss(
     own = {"target": target, "ignore_index": ignore_index, "reduction": reduction}
     own |= {"axis": axis, "include_background": include_background, "smooth": smooth}
     own |= {"alpha": alpha, "beta": beta, "cross_entropy_weight": cross_entropy_weight}
+    own |= {"include_absent": include_absent, "class_weight": class_weight}
     return run("dice_loss", input, own, options)
 
 
@@ -277,6 +280,7 @@ def sigmoid_dice_loss(
     alpha: float = 0.5,
     beta: float = 0.5,
     cross_entropy_weight: float = 0.0,
+    include_absent: bool = True,
     reduction: str = "mean",
     **options: Unpack[Options],
 ) -> Tensor:
@@ -284,4 +288,5 @@ def sigmoid_dice_loss(
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
     own |= {"axis": axis, "include_background": include_background, "smooth": smooth}
     own |= {"alpha": alpha, "beta": beta, "cross_entropy_weight": cross_entropy_weight}
+    own |= {"include_absent": include_absent}
     return run("sigmoid_dice_loss", input, own, options)

@@ -24,7 +24,7 @@ class LinearOptions(TypedDict, total=False):
 
 
 class Options(LinearOptions, total=False):
-    by_axis: int | None
+    by_axis: int | tuple[int, ...] | None
 
 
 NAN_IF_EMPTY = {"empty": math.nan}

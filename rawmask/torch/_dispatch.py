@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from rawmask._arrays.foreign import is_foreign
+from rawmask._arrays.placement import as_array
 from rawmask._losses.classes import TokenStats
 from rawmask._losses.layer import FACTORS, TEACHERS
 from rawmask._problem.catalogue import Formula
-from rawmask._problem.options import MEANS, ignored_indices, unknown_option
+from rawmask._problem.options import MEANS, axes_of, ignored_indices, unknown_option
 from rawmask._problem.record import CORRECT
 from rawmask._problem.tables import Table, mean_value
 from rawmask.torch import _operators as operators
@@ -70,7 +72,7 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
             shown = theirs if key == ours else key
             tensors[key] = constant(name, shown, value, input, key == formula.second_input)
     reduction = settings["reduction"]
-    has_table = formula.table is not None or settings.get("by_axis") is not None
+    has_table = formula.table is not None or axes_of(settings.get("by_axis")) is not None
 
     if group is not None and (reduction == "none" or "denominator" in tensors):
         raise ValueError(f"{name}: group= goes with neither reduction='none' nor denominator=.")
@@ -157,6 +159,8 @@ def constant(
             return input.new_zeros([], dtype=torch.float64) + value  # which compiles for any value
         # Through NumPy, because PyTorch would round a list of floats to float32.
         value = np.array(value) if isinstance(value, (list, tuple)) else value
+        if type(value) is not np.ndarray and not is_foreign(value):
+            value = as_array(value, key)  # PyTorch would drop the marks of missing values
         # A copy, because autograd would not notice if the caller reused the array.
         return torch.as_tensor(value, device=input.device).clone()
     if value.requires_grad and not is_differentiable:
@@ -192,6 +196,8 @@ def _finish(
     parameters = [settings.get(x.name, x.default) for x in formula.parameters]
     ignored, size = ignored_indices(settings.get("ignore_index")), sums.shape[-1]
     table = (formula.table or Table).of(formula.has_labels, parameters, ignored, size)
+    if "class_weight" in tensors:
+        table = table.weighted(tensors["class_weight"].double())
     ranks = 1 if group is None else torch.distributed.get_world_size(group)
     if group is not None and settings["reduction"] == "mean" and not table.is_additive:
         # Each rank has all of the value, but its own gradient.

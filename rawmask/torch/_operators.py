@@ -20,7 +20,7 @@ from rawmask._arrays.errors import ARGUMENT_ERRORS
 from rawmask._backends import saved_arrays
 from rawmask._losses.layer import TEACHERS
 from rawmask._losses.projection import spread
-from rawmask._problem.options import remembered
+from rawmask._problem.options import axes_of, remembered
 from rawmask._problem.record import INPUTS, SAVED
 from rawmask._problem.tables import Table
 from rawmask.torch import _bridge as bridge
@@ -33,7 +33,11 @@ from rawmask.torch._passes import (
     linear,
 )
 
-CONSTANTS = (*(x for x in INPUTS if x not in ("input", "upstream")), *TEACHERS, "numbers")
+CONSTANTS = (
+    *(x for x in INPUTS if x not in ("input", "prediction", "upstream")),
+    *TEACHERS,
+    "numbers",
+)
 Constants = list[Tensor | None]  # in that order
 _PLAIN = {Tensor, torch.nn.Parameter}
 # PyTorch caches compiled graphs on disk, and would not notice that an operator's outputs changed.
@@ -205,14 +209,14 @@ def _(
     for_backward: bool,
 ) -> list[Tensor]:
     formula, arguments = FORMULAS[name], _parse(settings)
-    axis, by_axis, reduction = (arguments.get(key) for key in ("axis", "by_axis", "reduction"))
+    axis, reduction = arguments.get("axis"), arguments.get("reduction")
     positions, real = list(input.shape), bridge.real_dtype(input.dtype)
     classes = 0 if axis is None or formula.kind == "pointwise" else positions.pop(axis)
     sequences = positions[0] if reduction == "sequence_mean" else None
     shape, dtype = (*formula.plane_shape, *positions) if reduction == "none" else (), real
-    if formula.table or by_axis is not None:
-        indices = input.shape[axis] if formula.table else positions[by_axis]
-        shape = 1 if sequences is None else sequences, (formula.table or Table).fields, indices
+    if (by_axis := axes_of(arguments.get("by_axis"))) or formula.table:
+        indices = [input.shape[axis]] if formula.table else [positions[i] for i in by_axis or ()]
+        shape = 1 if sequences is None else sequences, (formula.table or Table).fields, *indices
         dtype, sequences = torch.float64, None
     is_on_host = not input.is_meta and bridge.gpu_of(input) is None
     sizes = math.prod(positions), classes, sequences
@@ -292,6 +296,23 @@ def denominator(constants: list[Tensor | None], settings: str, like: Tensor) -> 
 @denominator.register_fake
 def _(constants: Constants, settings: str, like: Tensor) -> Tensor:
     return like.new_empty([], dtype=torch.float64)
+
+
+@torch.library.custom_op("rawmask::confusion", mutates_args=())
+def confusion(input: Tensor, constants: list[Tensor | None], settings: str) -> list[Tensor]:
+    tensors, arguments = _decode(constants, settings, input=input)
+    with bridge.device_of(input):
+        found = rm.confusion_matrix(**bridge.arrays_of(tensors), **arguments)
+        matrix, *counts = (
+            bridge.tensor_of(x, input) for x in (found.matrix, found.count, found.invalid)
+        )
+    return [matrix, torch.stack(counts)]  # an operator's outputs may share no memory
+
+
+@confusion.register_fake
+def _(input: Tensor, constants: Constants, settings: str) -> list[Tensor]:
+    classes = _parse(settings)["num_classes"]
+    return [input.new_empty(x, dtype=torch.int64) for x in ((classes, classes), 2)]
 
 
 @torch.library.custom_op("rawmask::linear_loss", mutates_args=())

@@ -8,8 +8,16 @@ from typing import Unpack
 
 from torch import Tensor
 
+from rawmask._losses.custom import (
+    FusedLoss,
+    ScalarLoss,
+    imitating,
+    split_keywords,
+    traced_formula,
+    users_formula,
+    with_formula,
+)
 from rawmask._losses.docstrings import documented
-from rawmask._losses.pointwise import ScalarLoss, imitating, users_formula
 from rawmask._problem.options import IgnoreValue
 from rawmask.torch._conventions import (
     NAN_IF_EMPTY,
@@ -211,6 +219,33 @@ def gaussian_nll_loss(
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
     own |= {"var": var, "full": bool(full), "eps": eps}
     return _pointwise("gaussian_nll_loss", input, own, options, var)
+
+
+def fused_loss(formula: Callable[..., object]) -> FusedLoss[Tensor]:
+    """`rawmask.fused_loss` for tensors.
+
+    Args:
+        formula: Maps `(input, target)` to the loss of one element, with rawmask's operations.
+
+    Returns:
+        A loss of two tensors of one shape, which also takes the formula's keywords.
+    """
+    entry = traced_formula(formula)
+    name = register(entry)
+
+    def loss(
+        input: Tensor,
+        target: Tensor,
+        *,
+        ignore_value: IgnoreValue = None,
+        reduction: str = "mean",
+        **options: Unpack[Options],
+    ) -> Tensor:
+        own, rest = split_keywords(entry, options)
+        own |= {"target": target, "ignore_value": ignore_value, "reduction": reduction}
+        return run(name, input, own, rest)
+
+    return with_formula(formula, entry, documented(Options, like="mse_loss")(loss))
 
 
 def pointwise_loss(function: ScalarLoss) -> Callable[..., Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from rawmask._problem.options import axes_of
 from rawmask.torch._class_shards import ClassShards, scale_gradient
 from rawmask.torch._passes import FORMULAS
 
@@ -97,7 +98,7 @@ def run_on_dtensors(run: Run, name: str, input: Tensor, arguments: dict[str, Any
     has_rows = (
         position_axes
         and axis not in (0, -input.dim())
-        and arguments.get("by_axis") not in (0, -position_axes)
+        and {0, -position_axes}.isdisjoint(axes_of(arguments.get("by_axis")) or ())
     )
     mesh = (input if isinstance(input, DTensor) else holder).device_mesh
     sharding = _Sharding(mesh, _dimension(input, 0, of_classes) if has_rows else None, of_classes)

@@ -17,11 +17,12 @@ from tests.backends import EMULATED
 from tests.backends.test_processes import python
 
 ROOT = Path(__file__).parents[2]
-CORE = {"_arrays", "_autodiff", "_problem", "_backends", "_losses"}
+CORE = {"_arrays", "_autodiff", "_fusion", "_problem", "_backends", "_losses"}
 MAY_IMPORT = {
     "_arrays": set(),
     "_autodiff": {"_arrays"},
-    "_problem": {"_arrays"},
+    "_fusion": {"_autodiff"},
+    "_problem": {"_arrays", "_fusion"},
     "_backends": {"_problem", "_arrays"},
     "_losses": CORE,
     "torch": CORE | {""},

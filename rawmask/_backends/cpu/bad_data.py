@@ -65,6 +65,8 @@ def _diagnose_row(problem: Problem, arrays: dict[str, Any], position: Shape) -> 
         return np.broadcast_to(row, classes), index
 
     target, excluded = arrays["target"], np.zeros(classes, bool)
+    if problem.formula.has_labels and not float(target[position]).is_integer():
+        return "target", position, target[position], "a whole number."
     if problem.formula.has_labels and not 0 <= target[position] < classes:
         advice = _or_ignore(
             f"a label from 0 to {classes - 1}", "ignore_index", int(target[position])
@@ -77,8 +79,18 @@ def _diagnose_row(problem: Problem, arrays: dict[str, Any], position: Shape) -> 
             return "class_mask", index(odd[0]), flags[odd[0]], "1 to allow a class, or 0."
         if excluded.all():
             return "class_mask", index(0), flags[0], "a kept row to allow at least one class."
-    if problem.formula.has_labels:
+    if "prediction" in arrays:
+        return (
+            "input",
+            position,
+            arrays["prediction"][position],
+            f"a class from 0 to {classes - 1}.",
+        )
+    if problem.formula.has_labels and excluded[int(target[position])]:
         return "target", position, target[position], "a label that class_mask allows."
+    if problem.formula.has_labels:
+        row, index = row_of("input")
+        return "input", index((row != row).argmax()), np.nan, "a number, so that a class wins."
     row, index = row_of("target")
     for j in np.flatnonzero(np.where(excluded, row.astype(float) > 0, row.astype(float) < 0))[:1]:
         expected = "0 where class_mask excludes." if excluded[j] else "a probability, 0 or more."

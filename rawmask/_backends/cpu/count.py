@@ -39,7 +39,7 @@ def _resolve_rows(
     for i in range(count):
         in_range = (numbers[i] >= 0) & (numbers[i] < classes)
         label = int32(numbers[i] if in_range else 0.0)
-        state = BAD_DATA if (states[i] == KEPT) & (not in_range) else states[i]
+        state = BAD_DATA if (states[i] == KEPT) & (label != numbers[i]) else states[i]
         states[i] = state
         labels[i] = label if state == KEPT else MASKED if state == DROPPED else BAD
     if formula.masks_labels:

@@ -104,8 +104,13 @@ def _add_sums(
     _, count, _, _, block, state, labels = tile
     _find_nlls(count, state)
     n, (cost, kept) = call.classes, _weigh(count, state, labels, weights)
-    table[CROSS_ENTROPY * n] += cost  # only their sums over the classes matter
-    table[KEPT_WEIGHT * n] += kept
+    if not call.class_weight.address:  # then only their sums over the classes matter
+        table[CROSS_ENTROPY * n] += cost
+        table[KEPT_WEIGHT * n] += kept
+    for i in range(count if call.class_weight.address else 0):
+        if labels[i] >= 0:
+            table[CROSS_ENTROPY * n + labels[i]] += weights[i] * state[NLL + i]
+            table[KEPT_WEIGHT * n + labels[i]] += weights[i]
     for j in range(n):  # in the block, a label's own term is 0
         tp = fp = fn = storage.real(0)
         terms = advanced(block, j * call.tile_width)
@@ -124,7 +129,8 @@ def _write_gradient(
     call: CallRecord, of: Pointer, tile: Tile, weights: Pointer, formula: Traits, storage: Storage
 ) -> None:
     _, count, _, _, block, state, labels = tile
-    n, of_cost = call.classes, of[CROSS_ENTROPY * call.classes]
+    n, of_costs = call.classes, local_array(storage.real, STRIP)
+    fill(of_costs, STRIP, of[CROSS_ENTROPY * n])
     rests, of_ps = local_array(storage.real, STRIP), local_array(storage.real, STRIP)
     for part in range(0, count, STRIP):  # what lies past `count` is never used
         here = advanced(state, part)
@@ -136,10 +142,12 @@ def _write_gradient(
             for i in range(STRIP):
                 rests[i] = multiply_add(of_fp, term_at(terms, here, i, formula), rests[i])
                 of_ps[i] = choose(labels[part + i] == int32(j), of_p, of_ps[i])
+        for i in range(min(STRIP, count - part) if call.class_weight.address else 0):
+            of_costs[i] = of[CROSS_ENTROPY * n + max(labels[part + i], 0)]
         for i in range(STRIP):
             rest, weight = rests[i] * here[PER_TERM + i], storage.real(weights[part + i])
             here[OFFSET + i], at_label = softmax_gradient(
-                here[P + i], here[Q + i], rest, of_ps[i], of_cost
+                here[P + i], here[Q + i], rest, of_ps[i], of_costs[i]
             )
             here[PER_TERM + i], here[AT_LABEL + i] = here[PER_TERM + i] * weight, at_label * weight
     write_gradient(call, tile, advanced(of, FP * n), formula, storage)

@@ -3,7 +3,16 @@
 import functools
 from typing import NamedTuple
 
-from rawmask._backends.cpu import columns, count, dice, pairs, pointwise, rows, sigmoid_dice
+from rawmask._backends.cpu import (
+    columns,
+    confusion,
+    count,
+    dice,
+    pairs,
+    pointwise,
+    rows,
+    sigmoid_dice,
+)
 from rawmask._backends.cpu.column_tiles import MAX_CLASSES, tile_width
 from rawmask._backends.cpu.compiler import Compiled, compiled
 from rawmask._backends.cpu.images import MAX_IMAGE_CLASSES
@@ -57,6 +66,8 @@ class CpuPlan:
         own = _OWN_LOOPS.get(formula.kernel or "")
         if not classes:
             self.loop, width = own or pointwise.pointwise, TILE
+        elif formula.kernel == "confusion":
+            self.loop, width = confusion.confusion, TILE if classes <= MAX_CLASSES else 1
         elif formula.kind == "pairs":
             self.loop, width = pairs.pairs, 1
         elif not own and (

@@ -5,6 +5,7 @@ from numba import float64, int64, uint64
 from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import advanced, pointer
 from rawmask._backends.jit.kinds import Pointer, Storage, Traits
+from rawmask._backends.jit.operands import class_weight_of
 from rawmask._backends.jit.summary import mean_of, reciprocal_or_zero
 from rawmask._problem.record import (
     COUNT,
@@ -46,43 +47,37 @@ def conclude_indices(
 @inline
 def _missed_and_found(call: CallRecord, sums: Pointer, j: int) -> tuple[float, float]:
     """A class's loss is `missed / (found + missed)`."""
-    n, smooth, alpha, beta = (
-        call.indices,
-        call.parameters[1],
-        call.parameters[2],
-        call.parameters[3],
-    )
+    n, options = call.indices, call.parameters
+    smooth, alpha, beta = options[1], options[2], options[3]
     return 2 * (alpha * sums[FP * n + j] + beta * sums[FN * n + j]), 2 * sums[TP * n + j] + smooth
 
 
 @inline
-def _is_scored(call: CallRecord, sums: Pointer, j: int) -> float:
-    """1 or 0: a factor, so that a NaN still shows."""
+def _weight_in_mean(call: CallRecord, sums: Pointer, j: int) -> float:
+    """It is a factor even where it is 0, so that a NaN still shows."""
+    n, include_absent = call.indices, call.parameters[5] != 0
     # With a softmax, a class that is nobody's label still has false positives.
-    is_scored = call.has_labels != 0 or sums[KEPT_WEIGHT * call.indices + j] != 0
+    is_scored = call.has_labels != 0 or sums[KEPT_WEIGHT * n + j] != 0
     for i in range(MAX_LEFT_OUT):
         is_scored &= call.left_out[uint64(i)] != j
-    return 1.0 if is_scored else 0.0
+    is_scored &= include_absent or sums[TP * n + j] + sums[FN * n + j] != 0
+    return class_weight_of(call, j, float64) if is_scored else 0.0
 
 
 @inline
 def _dice_of(call: CallRecord, sums: Pointer) -> tuple[float, float, float, float]:
     """One sample's loss and kept weight; and the loss's grads by a class's ratio and cost."""
-    n, cost_weight, kept, cost, ratios, scored = (
-        call.indices,
-        call.parameters[4],
-        0.0,
-        0.0,
-        0.0,
-        0.0,
-    )
+    n, cost_weight = call.indices, call.parameters[4]
+    kept = cost = cost_divisor = ratios = scored = 0.0
     for j in range(n):
-        kept, cost = kept + sums[KEPT_WEIGHT * n + j], cost + sums[CROSS_ENTROPY * n + j]
-        (missed, found), counts = _missed_and_found(call, sums, j), _is_scored(call, sums, j)
+        kept += sums[KEPT_WEIGHT * n + j]
+        cost += class_weight_of(call, j, float64) * sums[CROSS_ENTROPY * n + j]
+        cost_divisor += class_weight_of(call, j, float64) * sums[KEPT_WEIGHT * n + j]
+        (missed, found), counts = _missed_and_found(call, sums, j), _weight_in_mean(call, sums, j)
         ratios += counts * missed * reciprocal_or_zero(found + missed)
         scored += counts
     each = reciprocal_or_zero(scored)
-    of_cost = cost_weight * reciprocal_or_zero(kept) if cost_weight else 0.0
+    of_cost = cost_weight * reciprocal_or_zero(cost_divisor) if cost_weight else 0.0
     loss = ratios * each + (of_cost * cost if of_cost else 0.0) + 0 * kept  # NaN for bad data
     return loss, kept if each or cost_weight else 0 * kept, each, of_cost
 
@@ -108,8 +103,8 @@ def conclude_dice(
         for j in range(n):
             missed, found = _missed_and_found(call, sums, j)
             share = reciprocal_or_zero(found + missed)
-            factor = 2 * scale * each * _is_scored(call, sums, j) * share
+            factor = 2 * scale * each * _weight_in_mean(call, sums, j) * share
             grads[TP * n + j], grads[KEPT_WEIGHT * n + j] = -factor * (missed * share), 0
             grads[FP * n + j] = call.parameters[2] * factor * (found * share)
             grads[FN * n + j] = call.parameters[3] * factor * (found * share)
-            grads[CROSS_ENTROPY * n + j] = scale * of_cost
+            grads[CROSS_ENTROPY * n + j] = scale * of_cost * class_weight_of(call, j, float64)

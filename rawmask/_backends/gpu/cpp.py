@@ -19,17 +19,23 @@ def build(kernel: Kernel, architecture: int) -> Program:
     formula = kernel.formula
     definitions: dict[str, object] = {"STORAGE": kernel.dtype.name.capitalize()}
     if formula is not None:
-        definitions["FORMULA"] = formula.name.title().replace("_", "")
+        definitions["FORMULA"] = (
+            "Fused" if formula.source else formula.name.title().replace("_", "")
+        )
         definitions |= {name.upper(): int(getattr(formula, name)) for name in TRAITS}
     else:  # the counting pass, for one, serves every formula
-        definitions["MASKS_CLASSES"] = 1
+        definitions |= {"MASKS_CLASSES": 1, "FLOAT_LABELS": 1}
     definitions |= {
         "GRADIENT": int(kernel.gradient),
         "MAX_THREADS": max_threads(kernel),
         **dict(kernel.settings),
     }
     code = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
-    code += with_headers(f"{kernel.loop}.cu", set())
+    included: set[str] = set()
+    if formula and formula.source:
+        code += with_headers("include/numbers.cuh", included)
+        code += f'\n#line 1 "formula"\n{formula.source.cuda}'
+    code += with_headers(f"{kernel.loop}.cu", included)
     code += f'\nstatic_assert(sizeof(Call) == {CALL.itemsize}, "records.cuh is out of date");\n'
     return Program(kernel.loop, "cuda", code)
 

@@ -94,6 +94,8 @@ def plan_for(
     planner = _Planner(problem, device, pass_, aligned)
     if not problem.classes:
         return planner.pointwise()
+    if problem.formula.kernel:
+        return planner.confusion()
     if split_rows:
         return planner.split_rows(split_rows)
     if problem.formula.kind == "pairs":
@@ -278,6 +280,16 @@ class _Planner:
         return self.plan(
             "pairs", threads, threads // group, threads * cache_bytes, macros, 1, **fields
         )
+
+    def confusion(self) -> GpuPlan:
+        classes, threads = self.problem.classes, SETTINGS["confusion"]["threads"]
+        is_by_row = self.streams[0].has_contiguous_rows and "prediction" not in self.problem.layouts
+        group = min(power_of_two(divide_up(classes, 4)), WARP) if is_by_row else 1
+        count_bytes = 4 * classes**2 * (4 * classes**2 <= self.shared_bytes)
+        fields = {"group": group, "sums_on_chip": count_bytes > 0}
+        # A block takes enough positions to be worth clearing and adding its own matrix.
+        per_block = max(threads, count_bytes // 4) // group
+        return self.plan("confusion", threads, per_block, count_bytes, None, 1, **fields)
 
     def _group(self) -> int:
         classes, most = self.problem.classes, max_threads(self.problem)

@@ -11,7 +11,7 @@ from rawmask._problem.record import DICE_FIELDS, WORD_OF, schedule
 LEAST_TERMS = 32  # of each entry in a piece's table, which so takes about a byte a position
 PIXEL_REALS = DICE_FIELDS + 1  # what the Dice kernel keeps of each pixel, besides its terms
 
-_INDICES = variant(CATALOGUE["masked_mean"], by_index=True)
+_INDICES = variant(CATALOGUE["masked_mean"], by_index=True, float_labels=True)
 
 
 def table_plan(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:

@@ -47,6 +47,10 @@ TABLE: dict[str, dict[str, tuple[int, tuple[int, ...]]]] = {
         "threads": (256, (128, 512)),
         "waves": (8, (4, 16)),
     },
+    "confusion": {
+        "threads": (256, (128, 512, 1024)),
+        "waves": (8, (4, 16, 32)),
+    },
     "take": {
         "threads": (256, (128, 512)),
         "waves": (32, (8, 128)),

@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+import math
 import re
 from typing import Any
 
-from rawmask._backends.jit import Static, formulas, inline, inline_any
+from rawmask._backends.jit import Static, elementary, formulas, inline, inline_any
 from rawmask._backends.jit.kinds import Real
 from rawmask._problem.catalogue import COSINE, JENSEN_SHANNON, TRAITS, Variant
 
@@ -14,13 +15,23 @@ _TRANSFORMS = [Static(f"teacher{x}", transform=x, transforms=bool(x)) for x in r
 _user_numbers = itertools.count()
 
 
+def _scalar_function(formula: Variant) -> tuple[str, Any]:
+    """With a name that differs wherever the code does, because the disk cache goes by that."""
+    if formula.function:
+        return f"user{next(_user_numbers)}", inline_any(formula.function)
+    if not formula.source:
+        return formula.name, vars(formulas).get(formula.name)
+    name = f"{formula.name}_{formula.source.digest}"
+    known = vars(math) | vars(elementary)
+    exec(formula.source.python.replace("fused", name, 1), known)
+    return name, inline(known[name])
+
+
 @functools.cache
 def bind(formula: Variant) -> Static:
     """Its `function` takes the record's parameters as one tuple."""
     is_builtin, count = formula.function is None, len(formula.parameters)
-    scalar: Any = (
-        inline_any(formula.function) if formula.function else vars(formulas).get(formula.name)
-    )
+    name, scalar = _scalar_function(formula)
 
     @inline
     def builtin(x: Real, y: Real, parameters: tuple[Real, ...]) -> tuple[Real, Real, Real]:
@@ -38,7 +49,6 @@ def bind(formula: Variant) -> Static:
         return scalar(row, *parameters[:count])
 
     traits = {name: getattr(formula, name) for name in TRAITS}
-    name = formula.name if is_builtin else f"user{next(_user_numbers)}"
     return Static(
         f"{name}_{''.join(str(int(x)) for x in traits.values())}",
         function=softmax if formula.kind != "pointwise" else builtin if is_builtin else users,

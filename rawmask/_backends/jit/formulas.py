@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 from rawmask._backends.jit import inline
 from rawmask._backends.jit.elementary import (
-    HALF,
     INFINITY,
     ONE,
     TWO,
     ZERO,
     exp_nonpositive,
     log,
-    log1p,
     log1p_of_fraction,
 )
 from rawmask._backends.jit.kinds import Real
@@ -34,62 +32,8 @@ def power(base: Real, exponent: Real) -> Real:
     return exp_nonpositive(times(exponent, log(base)))
 
 
-# Pointwise formulas: (input, target, *parameters) -> (loss, d loss / d input). A third
-# result is the derivative by the `second_input`, which is otherwise minus that by the input.
-
-
-@inline
-def identity(x: Real, y: Real) -> tuple[Real, Real]:
-    return x, type(x)(1)
-
-
-@inline
-def squared_error(x: Real, y: Real) -> tuple[Real, Real]:
-    error = x - y
-    return error * error, TWO * error
-
-
-@inline
-def absolute_error(x: Real, y: Real) -> tuple[Real, Real]:
-    error = x - y
-    return abs(error), ONE if error > ZERO else -ONE if error < ZERO else error
-
-
-@inline
-def huber(x: Real, y: Real, delta: Real) -> tuple[Real, Real]:
-    """Quadratic within `delta` of the target, linear beyond."""
-    error = x - y
-    grad = delta if error > delta else -delta if error < -delta else error
-    return grad * (error - HALF * grad), grad
-
-
-@inline
-def smooth_l1(x: Real, y: Real, beta: Real) -> tuple[Real, Real]:
-    """Huber's loss over `beta`. For a `beta` of 0 it is the absolute error."""
-    error = x - y
-    grad = error / beta if abs(error) < beta else absolute_error(x, y)[1]
-    return grad * (error - HALF * beta * grad), grad
-
-
-@inline
-def gaussian(x: Real, y: Real, var: Real, full: Real, eps: Real) -> tuple[Real, Real, Real]:
-    """As in PyTorch, the gradient of `var` passes through its lower bound."""
-    var, log_two_pi = eps if var < eps else var, type(x)(1.8378770664093453)
-    precision = ONE / var
-    grad = (x - y) * precision
-    loss = HALF * (log(var) + (x - y) * grad + full * log_two_pi)
-    return loss, grad, HALF * (precision - grad * grad)
-
-
-@inline
-def binary_cross_entropy(x: Real, y: Real) -> tuple[Real, Real]:
-    """PyTorch's clamps keep probabilities of exactly 0 and 1 finite."""
-    floor, least_variance = type(x)(-100), type(x)(1e-12)
-    log_yes, log_no, variance = log(x), log1p(-x), x * (ONE - x)
-    log_yes = floor if log_yes < floor else log_yes
-    log_no = floor if log_no < floor else log_no
-    variance = least_variance if variance < least_variance else variance
-    return ZERO - y * log_yes - (ONE - y) * log_no, (x - y) / variance
+# Pointwise formulas: (input, target, *parameters) -> (loss, d loss / d input). These two need the
+# functions above to be fast and right at infinity. The others are in `_fusion/formulas.py`.
 
 
 @inline

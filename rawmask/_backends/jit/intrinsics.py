@@ -104,3 +104,9 @@ def bit_cast(code: Code, value: Value, target: Value) -> Value:
 def quotient(code: Code, a: Value, b: Value) -> Value:
     """`a // b` for non-negative numbers, without Python's corrections for signs."""
     return code.builder.udiv(a, b)
+
+
+@emits(lambda counter, _: counter.dtype(counter, counter.dtype))
+def atomic_add(code: Code, counter: Value, amount: Value) -> Value:
+    """Add to an integer that other threads add to as well. Returns its old value."""
+    return code.builder.atomic_rmw("add", counter, amount, "monotonic")

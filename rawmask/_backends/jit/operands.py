@@ -75,10 +75,10 @@ def real_or(operand: Operand, position: int, default: Real) -> Real:
 @inline
 def parameters_of(call: CallRecord, real: RealType) -> tuple[Real, ...]:
     if is_float32(real):
-        narrow = call.parameters32
-        return real(narrow[0]), real(narrow[1]), real(narrow[2]), real(narrow[3])
-    wide = call.parameters
-    return real(wide[0]), real(wide[1]), real(wide[2]), real(wide[3])
+        p = call.parameters32
+        return real(p[0]), real(p[1]), real(p[2]), real(p[3]), real(p[4]), real(p[5])
+    q = call.parameters
+    return real(q[0]), real(q[1]), real(q[2]), real(q[3]), real(q[4]), real(q[5])
 
 
 @inline

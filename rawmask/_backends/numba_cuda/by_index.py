@@ -13,7 +13,7 @@ from rawmask._backends.jit.operands import as_real, index_of, locate
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
 from rawmask._backends.numba_cuda.reduce import add, group_reduce
 from rawmask._backends.numba_cuda.row_passes import lane_of
-from rawmask._backends.numba_cuda.selection import label_of, sample_weight_of, select
+from rawmask._backends.numba_cuda.selection import ANY_FORMULA, label_of, sample_weight_of, select
 from rawmask._backends.numba_cuda.storage import load, store
 from rawmask._backends.numba_cuda.summary import Sums, count_position, finish
 from rawmask._problem.record import (
@@ -77,7 +77,7 @@ def _add_value(call: CallRecord, position: int, sums: Pointer, storage: Storage)
     if call.values:
         sums[TOTAL] += pointer(call.values, storage.real)[position]
     if not call.is_counted:
-        own = count_position(call, position, label_of(call, position))
+        own = count_position(call, position, label_of(call, position, ANY_FORMULA))
         sums[WEIGHT] += own.weight
         sums[COUNT] += own.kept
     return KEPT

@@ -18,7 +18,16 @@ from rawmask._backends.gpu.plan import Kernel, max_threads
 from rawmask._backends.jit import source_digest
 from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL
-from rawmask._backends.numba_cuda import by_index, count, dice, pairs, pointwise, rows, split_rows
+from rawmask._backends.numba_cuda import (
+    by_index,
+    confusion,
+    count,
+    dice,
+    pairs,
+    pointwise,
+    rows,
+    split_rows,
+)
 from rawmask._backends.numba_cuda.internals import CACHE_FOLDER, compile_ptx, pass_by_value
 from rawmask._backends.numba_cuda.storage import storage_for
 from rawmask._problem.record import CallRecord
@@ -27,6 +36,7 @@ _LOOPS: dict[str, Callable[..., None]] = {
     "count": count.count,
     "pointwise": pointwise.pointwise,
     "by_index": by_index.by_index,
+    "confusion": confusion.confusion,
     "dice": dice.dice,
     "sigmoid_dice": by_index.sigmoid_dice,
     "pairs": pairs.pairs,

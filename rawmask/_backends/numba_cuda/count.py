@@ -13,7 +13,7 @@ from rawmask._backends.jit.operands import locate, quotient
 from rawmask._backends.jit.summary import close_sequence
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words
 from rawmask._backends.numba_cuda.reduce import add, group_reduce
-from rawmask._backends.numba_cuda.selection import label_of
+from rawmask._backends.numba_cuda.selection import ANY_FORMULA, label_of
 from rawmask._backends.numba_cuda.summary import (
     Sums,
     count_position,
@@ -49,7 +49,7 @@ def _count_range(call: CallRecord, begin: int, end: int, lane: int, own: Sums) -
     own, position = Sums(0.0, float64(kept), own.kept + kept, own.invalid), begin + lane
     while position < end:
         keep_rolled()
-        label = label_of(call, position)
+        label = label_of(call, position, ANY_FORMULA)
         if call.labels:
             pointer(call.labels, int32)[position] = label
         own = plus(own, count_position(call, position, label))

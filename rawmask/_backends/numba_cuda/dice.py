@@ -162,7 +162,7 @@ def dice(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) ->
 
         for start in range(begin, end, _pixels(call)):
             row = start + _own_pixel(call)
-            label = int64(label_of(call, row) if row < end else MASKED)
+            label = int64(label_of(call, row, formula) if row < end else MASKED)
             if gradient:
                 of = call.table_gradient + sample * size * storage.real_size
                 _write_gradient(call, row, end, label, of, storage)

@@ -48,13 +48,6 @@ def keep_rolled(code: Code) -> None:
     code.builder.call(pragma, [], attrs=["convergent"])
 
 
-@emits(lambda counter: counter.dtype(counter))
-def increment(code: Code, counter: Value) -> Value:
-    """Atomically add 1 to an integer, and return its old value."""
-    in_global_memory = code.builder.addrspacecast(counter, code.result.as_pointer(_GLOBAL_SPACE))
-    return code.builder.atomic_rmw("add", in_global_memory, code.result(1), "monotonic")
-
-
 @emits(lambda word, *_: types.uint64(word, types.uint64, types.uint64))
 def compare_and_swap(code: Code, word: Value, expected: Value, new: Value) -> Value:
     """Atomically replace a uint64 if it is the `expected` one, and return its old value."""

@@ -114,7 +114,7 @@ def pairs(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -
     while first < call.positions:
         own = first + quotient(cuda.threadIdx.x, group)
         row, has_row = min(own, call.positions - 1), own < call.positions
-        label = int32(label_of(call, row) if has_row else MASKED)
+        label = int32(label_of(call, row, formula) if has_row else MASKED)
         if allowed_classes(call, row, label >= 0, formula) == 0 and label >= 0:
             label = int32(BAD)
         flags = locate(call.class_mask, row) if formula.masks_classes else 0

@@ -42,7 +42,7 @@ def rows(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) ->
         first = int64(turn) * groups
         has_row = first + group_index < items
         row, begin, end = piece_of(call, first + group_index if has_row else 0)
-        label = int32(label_of(call, row, formula.masks_classes) if has_row else MASKED)
+        label = int32(label_of(call, row, formula) if has_row else MASKED)
         classes = allowed_classes(call, row, label >= 0, formula)
         if has_saved_rows:
             saved = saved_by_forward(call, row, label, real)
@@ -55,11 +55,12 @@ def rows(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) ->
 
         if gradient:
             group_barrier(group)  # the cache is complete, and the gradient may overwrite the logits
-            view = view_row(call, row, label, begin, end, cache, classes, formula, storage)
-            out = locate(call.gradient, row)
             grad = RowGradient(real(0), real(0), real(0), real(0), real(0))
             if label >= 0:
                 grad = row_gradient(call, row, saved, row_grad_factor(call, row, real), formula)
+            # Only now, because the divisions above need the registers.
+            view = view_row(call, row, label, begin, end, cache, classes, formula, storage)
+            out = locate(call.gradient, row)
             if label >= 0 and not formula.picks_label:
                 write_gradient(call, view, out, grad, formula, storage)
             elif has_row:
@@ -70,5 +71,5 @@ def rows(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) ->
         turn = uint32(turn + cuda.gridDim.x)
     if not call.is_backward:  # counting comes last: the passes above have no registers to spare
         thread = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
-        counted = count_rows(call, thread, cuda.gridDim.x * cuda.blockDim.x)
+        counted = count_rows(call, thread, cuda.gridDim.x * cuda.blockDim.x, formula)
         finish(call, plus(counted, Sums(total, 0.0, 0, int64(invalid))))

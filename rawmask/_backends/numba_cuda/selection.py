@@ -3,11 +3,11 @@
 The tests look at bits, so they are exact for every type and need no float64 arithmetic.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from numba import cuda, int32, uint64
+from numba import cuda, float64, int32, int64, uint64
 
-from rawmask._backends.jit import inline
+from rawmask._backends.jit import Static, inline
 from rawmask._backends.jit.kinds import Real, RealType, Traits
 from rawmask._backends.jit.operands import allows, as_integer, as_real, is_zero, load_bits, locate
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
@@ -22,6 +22,9 @@ from rawmask._problem.record import (
     CallRecord,
     Operand,
 )
+
+# For the kernels that serve every formula. The others know more, which saves them registers.
+ANY_FORMULA = cast(Traits, Static("any", masks_classes=True, float_labels=True))
 
 
 class Selection(NamedTuple):
@@ -75,11 +78,8 @@ def sample_weight_of(call: CallRecord, selection: Selection, real: RealType) -> 
 
 
 @inline
-def label_of(call: CallRecord, position: int, masks_classes: bool = True) -> int:
-    """A position's label, or MASKED or BAD. Without labels, a kept position gives 0.
-
-    A kernel that knows that there is no class mask says so, which saves it registers.
-    """
+def label_of(call: CallRecord, position: int, formula: Traits) -> int:
+    """A position's label, or MASKED or BAD. Without labels, a kept position gives 0."""
     reads_target = (call.has_labels | call.sentinel_count | call.ignores_nan) != 0
     selection = select(call, position, reads_target)
     if selection.state != KEPT:
@@ -87,11 +87,15 @@ def label_of(call: CallRecord, position: int, masks_classes: bool = True) -> int
     if not call.has_labels:
         return int32(0)
     label = as_integer(call.target, selection.target)
+    if formula.float_labels and call.target.kind > SIGNED:
+        number = as_real(call.target, selection.target, float64)
+        label = int64(number) if number == int64(number) else -1
     if uint64(label) >= uint64(call.classes):
         return int32(BAD)
     mask = call.class_mask
-    is_excluded = masks_classes and mask.address and not allows(mask, locate(mask, position), label)
-    return int32(BAD if is_excluded else label)
+    if formula.masks_classes and mask.address and not allows(mask, locate(mask, position), label):
+        return int32(BAD)
+    return int32(label)
 
 
 @inline

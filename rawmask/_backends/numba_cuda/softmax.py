@@ -39,7 +39,7 @@ class Running(NamedTuple):
     other_weight: Real
     below_max_sum: Real
     ties: Real  # classes at the maximum: of soft targets, or for an entropy before the label
-    negatives: Real  # not 0 if a soft target is negative; known once a group has merged
+    negatives: Real  # soft targets: the bad ones
 
 
 @inline
@@ -86,7 +86,7 @@ def _add_class(seen: Running, x: Real, weight: Real, offset: int, formula: Trait
         below_max_sum += weighted_below_max(weight, top - x, formula)
     if formula.is_soft:
         ties = ties + (ONE if apart else ZERO)
-        other_weight = -INFINITY if weight < ZERO else other_weight  # a count would take a register
+        negatives = negatives + (ONE if weight < ZERO else ZERO)
     return Running(
         top, label_logit, others, label_weight, other_weight, below_max_sum, ties, negatives
     )
@@ -151,7 +151,7 @@ def merge_group(seen: Running, group: int, formula: Traits) -> Running:
     if formula.is_soft or formula.has_entropy:
         ties = group_reduce(ties, group, add)
     if formula.is_soft:
-        negatives = group_reduce(ONE if other_weight == -INFINITY else negatives, group, add)
+        negatives = group_reduce(negatives, group, add)
     else:
         label_logit = group_reduce(label_logit, group, add)
     if formula.weighs_classes:

@@ -32,7 +32,7 @@ def _result_of(call: CallRecord, piece: int, storage: Storage) -> Pointer:
 @inline
 def split_rows(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
     row, begin, end = piece_of(call, int64(cuda.blockIdx.x))
-    label = label_of(call, row, False)
+    label = label_of(call, row, formula)
     if label >= 0:
         view = view_row(call, row, label, begin, end, -1, call.classes, formula, storage)
         seen = scan(call, view, formula, storage)
@@ -44,7 +44,7 @@ def split_rows(call: CallRecord, formula: Traits, storage: Storage, gradient: bo
 
     sums, row, lane = Sums(0.0, 0.0, 0, 0), cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
     while row < call.positions:
-        label, seen, piece = label_of(call, row, False), nothing_seen(storage), lane
+        label, seen, piece = label_of(call, row, formula), nothing_seen(storage), lane
         while label >= 0 and piece < call.pieces:
             keep_rolled()
             x = _result_of(call, row * call.pieces + piece, storage)
@@ -54,4 +54,6 @@ def split_rows(call: CallRecord, formula: Traits, storage: Storage, gradient: bo
         _, loss, is_bad = conclude_row(call, row, label, seen, call.classes, lane == 0, formula)
         sums = plus(sums, Sums(float64(loss), 0.0, 0, int64(is_bad)))
         row += cuda.blockDim.x // WARP
-    publish(call, plus(sums, count_rows(call, int64(cuda.threadIdx.x), int64(cuda.blockDim.x))))
+    publish(
+        call, plus(sums, count_rows(call, int64(cuda.threadIdx.x), int64(cuda.blockDim.x), formula))
+    )

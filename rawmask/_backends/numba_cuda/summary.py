@@ -9,12 +9,12 @@ import numpy as np
 from numba import cuda, float64, int64, uint8, uint16, uint64
 
 from rawmask._backends.jit import inline
-from rawmask._backends.jit.intrinsics import SUMMARY, pointer, record_at
+from rawmask._backends.jit.intrinsics import SUMMARY, atomic_add, pointer, record_at
+from rawmask._backends.jit.kinds import Traits
 from rawmask._backends.jit.operands import class_weight_of, real_or
 from rawmask._backends.jit.summary import partial_at, write_summary
 from rawmask._backends.numba_cuda.intrinsics import (
     compare_and_swap,
-    increment,
     keep_rolled,
     last_block_flag,
 )
@@ -65,7 +65,7 @@ def _takes_last_ticket(call: CallRecord) -> bool:
     found = compare_and_swap(ticket, uint64(0), TICKET_MARK)
     if found and found >> _COUNT_BITS != TICKET_MARK >> _COUNT_BITS:
         compare_and_swap(ticket, found, TICKET_MARK)
-    taken = increment(ticket)
+    taken = atomic_add(ticket, 1)
     if uint16(taken) != cuda.gridDim.x - 1:
         return False
     # Whoever gets this memory next must not find the mark.
@@ -121,10 +121,11 @@ def finish(call: CallRecord, own: Sums) -> None:
 
 
 @inline
-def count_rows(call: CallRecord, row: int, stride: int) -> Sums:
+def count_rows(call: CallRecord, row: int, stride: int, formula: Traits) -> Sums:
     """Every `stride`-th row, from `row` on."""
     sums = Sums(0.0, 0.0, 0, 0)
     while row < call.positions:
         keep_rolled()
-        sums, row = plus(sums, count_position(call, row, label_of(call, row))), row + stride
+        sums = plus(sums, count_position(call, row, label_of(call, row, formula)))
+        row += stride
     return sums

@@ -17,6 +17,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from rawmask._autodiff.variable import Variable
 from rawmask.lab._emulator.driver import Action, HostAccess
 from rawmask.lab._emulator.memory import Allocation, MemoryPointer, alloc
 from rawmask.lab._emulator.streams import CupyDriver, Device
@@ -134,6 +135,8 @@ class DeviceArray(BaseArray):
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any
     ) -> Any:
+        if any(isinstance(x, Variable) for x in inputs):  # as CuPy does for what it does not know
+            return NotImplemented
         if method == "at":
             _checked_index(inputs[1])
         elif any(isinstance(x, list | tuple | range) for x in inputs):

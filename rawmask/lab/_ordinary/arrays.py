@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
+from rawmask._autodiff.variable import Variable
 from rawmask.lab._emulator.arrays import BaseArray, Index, is_written, mark_written
 from rawmask.lab._emulator.faults import KernelFault
 from rawmask.lab._ordinary.device import OrdinaryGpu
@@ -88,6 +89,8 @@ class ndarray(BaseArray):
             raise OrdinaryGpu.active.noted(KernelFault("write to an input", "input_written"))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(x, Variable) for x in inputs):  # as CuPy does for what it does not know
+            return NotImplemented
         return call(getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, function: Any, _: object, arguments: Any, options: Any) -> Any:

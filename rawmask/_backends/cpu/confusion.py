@@ -1,0 +1,85 @@
+"""The confusion matrix: a tile's predictions are found first, and then counted."""
+
+from numba import float64, int32, int64
+
+from rawmask._backends.cpu.intrinsics import choose, fill, larger
+from rawmask._backends.cpu.scratch import scratch
+from rawmask._backends.cpu.tiles import SPARE, TILE, read_float64, read_reals
+from rawmask._backends.jit import inline
+from rawmask._backends.jit.elementary import INFINITY
+from rawmask._backends.jit.intrinsics import advanced, atomic_add, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Storage, Traits
+from rawmask._backends.jit.operands import locate
+from rawmask._backends.jit.summary import partial_at
+from rawmask._problem.record import BAD, CallRecord
+
+OWN_CLASSES = 128  # up to this many, a thread counts in a matrix of its own, without atomics
+SHORTEST_ROW = 16  # that is worth vectors along it
+
+
+@inline
+def _across_rows(call: CallRecord, start: int, count: int, out: Pointer, storage: Storage) -> None:
+    """The vectors run over the positions, one class at a time, which suits an image."""
+    best, spare = local_array(storage.real, TILE), local_array(float64, SPARE)
+    fill(best, count, -INFINITY)
+    fill(out, count, 0)
+    for j in range(call.classes):
+        logits = read_reals(call.input, j * call.input.step, start, count, spare, storage)
+        for i in range(count):
+            x, top = logits[i], best[i]  # a NaN stays on top, because nothing is greater
+            out[i] = choose(x != x, int32(BAD), choose(x > top, int32(j), out[i]))
+            best[i] = choose((x > top) | (x != x), x, top)
+
+
+@inline
+def _along_row(call: CallRecord, row: int, storage: Storage) -> int:
+    logits, classes = pointer(locate(call.input, row), storage.element), int32(call.classes)
+    best, first = storage.real(-INFINITY), classes
+    for j in range(classes):
+        best = larger(best, storage.widen(logits[j]))
+    for j in range(classes):
+        x = storage.widen(logits[j])
+        first = min(first, choose(x != x, int32(BAD), choose(x == best, int32(j), classes)))
+    return first
+
+
+@inline
+def _predict(call: CallRecord, start: int, count: int, out: Pointer, storage: Storage) -> None:
+    """BAD for a row with a NaN, and for a given prediction that is out of range."""
+    if call.prediction.address:
+        given = local_array(float64, TILE)
+        read_float64(call.prediction, start, count, given)
+        for i in range(count):
+            out[i] = given[i] if (given[i] >= 0) & (given[i] < call.classes) else BAD
+    elif call.input.step == storage.size and call.classes >= SHORTEST_ROW:
+        for i in range(count):
+            if pointer(call.labels, int32)[start + i] >= 0:
+                out[i] = _along_row(call, start + i, storage)
+    else:
+        _across_rows(call, start, count, out, storage)
+
+
+@inline
+def confusion(call: CallRecord, first: int, last: int, formula: Traits, storage: Storage) -> None:
+    n, matrix, own = call.classes, pointer(call.matrix, int64), scratch(call, int64, 0)
+    predictions, entries = local_array(int32, TILE), n * n if n <= OWN_CLASSES else 0
+    fill(own, entries, 0)
+    for chunk in range(first, last):
+        partial = partial_at(call, chunk)
+        partial.total, partial.invalid = 0.0, 0
+        end = min((chunk + 1) * call.chunk, call.positions)
+        for start in range(chunk * call.chunk, end, TILE):
+            count, labels = min(TILE, end - start), advanced(pointer(call.labels, int32), start)
+            _predict(call, start, count, predictions, storage)
+            for i in range(count):
+                if labels[i] < 0:
+                    continue
+                if predictions[i] == BAD:
+                    partial.invalid = partial.invalid or 1 + start + i
+                elif entries:
+                    own[labels[i] * n + predictions[i]] += 1
+                else:
+                    atomic_add(advanced(matrix, labels[i] * n + predictions[i]), 1)
+    for i in range(entries):
+        if own[i]:
+            atomic_add(advanced(matrix, i), own[i])
