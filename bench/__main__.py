@@ -82,9 +82,9 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
         parser.error("--option softcap goes with cross_entropy, and by_axis with mse_loss")
     if len(shape) != 3 if "linear" in loss else Case(loss, shape).has_classes and len(shape) < 2:
         parser.error(f"--shape {shape} does not suit {loss}")
+    mode = "loss" if loss == "confusion_matrix" else options.mode
     return options, [
-        Case(loss, shape, kept, options.mode, options.dtype, options.option)
-        for kept in options.kept
+        Case(loss, shape, kept, mode, options.dtype, options.option) for kept in options.kept
     ]
 
 

@@ -15,6 +15,9 @@ _SHORT_NAMES = {
     "distillation_loss": "distillation",
     "dice_loss": "Dice with cross-entropy",
     "gaussian_nll_loss": "Gaussian likelihood",
+    "fused_mse": "MSE as a formula",
+    "fused_poisson": "Poisson as a formula",
+    "confusion_matrix": "confusion matrix",
 }
 LOSSES = tuple(_SHORT_NAMES)
 OPTIONS = {"softcap": 30.0, "by_axis": 1}  # a case may have one; with by_axis, NaN targets mask
@@ -49,12 +52,14 @@ class Case:
     def __str__(self) -> str:
         shape = " x ".join(f"{size:,}" for size in self.shape)
         mode = {"fused": "", "loss": ", loss only", "tape": ", through the tape"}[self.mode]
+        mode *= self.loss != "confusion_matrix"  # which has no other
         name = _SHORT_NAMES[self.loss] + (self.option and f" with {self.option}")
         return f"{name}, {shape} {self.dtype}, {self.kept:.0%} kept{mode}"
 
     @property
     def has_labels(self) -> bool:
-        return self.loss in ("cross_entropy", "linear_cross_entropy", "token_stats", "dice_loss")
+        others = "token_stats", "dice_loss", "confusion_matrix"
+        return self.loss in ("cross_entropy", "linear_cross_entropy", *others)
 
     @property
     def has_classes(self) -> bool:
@@ -137,6 +142,9 @@ CPU_SUITE = [
     Case("dice_loss", (2, 14, 96, 96, 96), 0.9),
     Case("mse_loss", (8, 70, 256, 256), 0.9, option="by_axis"),
     Case("gaussian_nll_loss", (2**24,), 0.5, "tape"),
+    Case("fused_mse", (2**25,), 0.5),
+    Case("fused_poisson", (2**25,), 0.5),
+    Case("confusion_matrix", (8, 21, 512, 512), 0.9, "loss"),
     Case("mse_loss", (4, 784), 0.5),
     Case("cross_entropy", (8, 10), mode="tape"),
     *(replace(_LINEAR, kept=kept) for kept in (1.0, 0.5, 0.15)),
@@ -156,6 +164,8 @@ GPU_SUITE = [
     Case("distillation_loss", (4096, 128_256), 0.5, dtype="bfloat16"),
     Case("dice_loss", (32, 21, 512, 512), 0.9),
     Case("mse_loss", (32, 70, 256, 256), 0.9, option="by_axis"),
+    Case("fused_poisson", (2**27,), 0.5),
+    Case("confusion_matrix", (32, 21, 512, 512), 0.9, "loss"),
     *(
         Case("linear_cross_entropy", (8192, 4096, 128_256), kept, dtype="bfloat16")
         for kept in (1.0, 0.15)

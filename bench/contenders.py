@@ -13,7 +13,14 @@ import rawmask as rm
 from bench.cases import LOSSES, Case, Data
 from bench.graphs import Run, captured_by_cupy
 from rawmask._arrays.device import get_device
-from rawmask._arrays.placement import to_host
+from rawmask._arrays.placement import namespace, to_host
+from rawmask._autodiff.variable import value_of
+
+_PLAIN = {"token_stats": "cross_entropy", "fused_mse": "mse_loss"}  # what they are compared with
+_FORMULAS = {
+    "fused_mse": lambda input, target: (input - target) ** 2,
+    "fused_poisson": lambda input, target: rm.exp(input) - target * input,
+}
 
 
 class Contender(NamedTuple):
@@ -46,8 +53,8 @@ def everyone(
         arguments = placed.inputs[0], placed.target, *[placed.mask] * (not case.has_labels)
         # It may make the host wait, which a capture would find out the hard way.
         yield Contender(kernel.__name__, "peer", lambda: kernel(*arguments), _as_numpy, None)
-    if case.option or case.loss == "token_stats":
-        plain = replace(case, loss="cross_entropy") if case.loss == "token_stats" else case
+    if case.option or case.loss in _PLAIN:
+        plain = replace(case, loss=_PLAIN.get(case.loss, case.loss))
         yield Contender(
             "rawmask, plain", "plain", _rawmask(plain, placed, backends[0], 0, case.option)
         )
@@ -65,6 +72,15 @@ def everyone(
         yield from jax_peer.contenders(case, data, on_gpu)
     if "cupy" in peers and on_gpu and case.loss in LOSSES[:3] and not case.option:
         yield Contender("CuPy", "peer", lambda: array_expressions(get_device().xp, case, placed))
+    if case.loss == "confusion_matrix":
+        yield Contender(
+            "CuPy" if on_gpu else "NumPy", "peer", lambda: (_bincount(placed),), capture=None
+        )
+
+
+def _bincount(data: Data) -> Any:
+    (x,), y, kept, n = data.inputs, data.target, data.mask, data.inputs[0].shape[1]
+    return namespace(x).bincount(n * y[kept] + x.argmax(1)[kept], minlength=n * n).reshape(n, n)
 
 
 def _as_numpy(result: Any) -> np.ndarray:
@@ -75,7 +91,8 @@ def objective(
     library: Any, case: Case, kept: int, without: str = "", **more: Any
 ) -> Callable[..., Any]:
     """`(*inputs, target, mask, **keywords) -> loss`, with rawmask or its adapter."""
-    function = getattr(library, case.loss)
+    formula = _FORMULAS.get(case.loss)
+    function = library.fused_loss(formula) if formula else getattr(library, case.loss)
     options = {name: x for name, x in case.options.items() if name != without} | more
     options |= {"max_kept": kept} if "linear" in case.loss else {}
 
@@ -86,11 +103,9 @@ def objective(
         result = function(
             *arrays, **options, **keywords, **({"mask": mask} if case.needs_mask else {})
         )
-        return (
-            (0.1 * result.entropy + result.log_prob).mean()
-            if case.loss == "token_stats"
-            else result
-        )
+        if case.loss == "token_stats":
+            return (0.1 * result.entropy + result.log_prob).mean()
+        return getattr(result, "matrix", result)
 
     return call
 
@@ -99,7 +114,7 @@ def _rawmask(case: Case, data: Data, backend: str, kept: int, without: str = "")
     function = objective(rm, case, kept, without, backend=backend)
 
     def loss_only() -> tuple[Any, ...]:
-        return (function(*data.inputs, data.target, data.mask).value,)
+        return (value_of(function(*data.inputs, data.target, data.mask)),)
 
     def fused() -> tuple[Any, ...]:
         loss = function(*data.inputs, data.target, data.mask, grad=True)

@@ -24,13 +24,19 @@ def contenders(case: Case, data: Data, on_gpu: bool) -> Iterator[Contender]:
         if case.option == "by_axis":
             kept = target == target
             return jnp.square(jnp.where(kept, x - target, 0)).sum(axes) / kept.sum(axes)
+        if case.loss == "confusion_matrix":
+            n = x.shape[1]
+            cells = jnp.where(mask, n * target + x.argmax(1), n * n).ravel()
+            return jnp.bincount(cells, length=n * n + 1)[:-1].reshape(n, n)
         if case.option == "softcap":
             x = 30 * jnp.tanh(x / 30)
         if case.has_labels:
             losses = optax.softmax_cross_entropy_with_integer_labels(
                 x, jnp.maximum(target, 0), axis=1
             )
-        elif case.loss == "mse_loss":
+        elif case.loss == "fused_poisson":
+            losses = jnp.exp(x) - target * x
+        elif "mse" in case.loss:
             losses = optax.squared_error(x, target)
         elif case.loss == "distillation_loss":
             logs = (jax.nn.log_softmax(a.astype(x.dtype)) for a in (x, target))

@@ -62,7 +62,14 @@ def _by_channel(x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor) -> torch.T
     return torch.where(kept, x - y, 0).square().sum(axes) / kept.sum(axes)
 
 
+def _confusion(x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    n = x.shape[1]  # `max` finds the first maximum too, and on a CPU far sooner than `argmax`
+    return torch.bincount((n * y + x.max(1).indices)[mask], minlength=n * n).view(n, n)
+
+
 _BY_HAND: dict[str, Objective] = {
+    "confusion_matrix": _confusion,
+    "fused_poisson": lambda x, y, mask: torch.where(mask, x.exp() - y * x, 0).sum() / mask.sum(),
     "token_stats": _token_stats,
     "distillation_loss": _distillation,
     "dice_loss": _dice,
@@ -79,9 +86,9 @@ def _plain(case: Case) -> Objective:
         return lambda x, w, y, mask: functional.cross_entropy(x @ w.T, y)
     if case.has_labels:
         return lambda x, y, mask: functional.cross_entropy(x, y)
-    loss = getattr(functional, case.loss)
-    if case.loss == "mse_loss":  # a masked element becomes its target, whose error is 0
+    if "mse" in case.loss:  # a masked element becomes its target, whose error is 0
         return lambda x, y, mask: torch.where(mask, x - y, 0).square().sum() / mask.sum()
+    loss = getattr(functional, case.loss)
     return lambda x, y, mask: torch.where(mask, loss(x, y, reduction="none"), 0).sum() / mask.sum()
 
 
@@ -160,5 +167,6 @@ def contenders(case: Case, data: Data, on_gpu: bool, peers: list[str]) -> Iterat
                 else (loss,)
             )
 
-        capture = None if name in _WAIT_FOR_THE_GPU else captured_by_pytorch
+        waits = name in _WAIT_FOR_THE_GPU or (case.loss == "confusion_matrix" and name != ADAPTER)
+        capture = None if waits else captured_by_pytorch
         yield Contender(name, "rawmask" if name == ADAPTER else "peer", run, _to_numpy, capture)

@@ -70,10 +70,12 @@ def main() -> None:
     images, labels = images[:HELD_OUT], labels[:HELD_OUT]
     scores = logits(p, images)
     predicted = scores.argmax(axis=1)
-    model, baseline = (
-        float(rm.masked_mean(labels == x, mask=labels != VOID)) for x in (predicted, BACKGROUND)
-    )
-    compare("pixel accuracy", model, baseline, "all background", higher_is_better=True)
+    model = rm.confusion_matrix(scores, labels, axis=1, ignore_index=VOID)
+    background = xp.full_like(labels, BACKGROUND)
+    baseline = rm.confusion_matrix(background, labels, num_classes=CLASSES, ignore_index=VOID)
+    for title, name in (("pixel accuracy", "accuracy"), ("mean IoU", "mean_iou")):
+        ours, theirs = (float(getattr(x, name)) for x in (model, baseline))
+        compare(title, ours, theirs, "all background", higher_is_better=True)
 
     loss = criterion(scores, labels, grad=True)
     gradient = abs(loss.grad).sum(axis=1)

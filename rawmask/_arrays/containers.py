@@ -27,7 +27,8 @@ def split_missing(value: Any) -> Split:
             return np.asarray(value), None
         return _stacked([split_missing(x) for x in value])
     if hasattr(getattr(value, "dtype", None), "numpy_dtype"):  # one of pandas' nullable dtypes
-        return value.to_numpy(value.dtype.numpy_dtype, na_value=False), np.asarray(value.isna())
+        dtype, missing = value.dtype.numpy_dtype, np.asarray(value.isna())
+        return value.to_numpy(dtype, na_value=np.zeros((), dtype).item()), missing
     if is_arrow(value) and hasattr(value, "is_null"):
         missing = np.asarray(value.is_null())
         if not missing.any():

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rawmask._arrays.device import Array, ArrayLike
+from rawmask._arrays.device import Array, ArrayLike, on_device
 from rawmask._arrays.dtypes import INTEGERS, native
 from rawmask._arrays.errors import ARGUMENT_ERRORS, Keyword, ShapeError, about, integer, named
 from rawmask._arrays.foreign import Loan, library_of
@@ -83,7 +83,7 @@ class Confusion:
     @property
     def _xp(self) -> ModuleType:
         """NumPy, CuPy or PyTorch."""
-        return library_of(self.matrix) or namespace(self.matrix)
+        return namespace(self.matrix) if on_device(self.matrix) else library_of(self.matrix)
 
     def _ratio(self, a: Any, b: Any) -> Any:
         xp = self._xp
@@ -91,7 +91,7 @@ class Confusion:
         return xp.asarray(self._floats(a) / divisor)
 
     def _floats(self, counts: Any) -> Any:
-        return self._xp.asarray(counts, dtype=self._xp.float64)
+        return self._xp.asarray(counts, dtype=float)
 
     def _by_class(self, false_positives: float, false_negatives: float) -> Array:
         with device_of(matrix := self.matrix):
@@ -112,7 +112,7 @@ class Confusion:
 
 
 def add_up(parts: Iterable[Confusion]) -> Confusion:
-    total = None
+    total: Any = None
     for part in parts:
         if not isinstance(part, Confusion):
             raise TypeError(f"merge: got a Confusion and then a {type(part).__name__}.")
@@ -123,7 +123,6 @@ def add_up(parts: Iterable[Confusion]) -> Confusion:
         with device_of(part.matrix):
             for name in ("matrix", "count", "invalid"):
                 setattr(total, name, part._xp.asarray(getattr(total, name) + getattr(part, name)))
-    assert total is not None
     return total
 
 

@@ -84,6 +84,10 @@ class Formula:
     source: Source | None = None  # its code, if that comes from tracing
     function: Callable[..., tuple[float, ...]] | None = None  # a user's, for Numba alone
 
+    def __post_init__(self) -> None:
+        # A cached property's first use takes a lock, which torch.compile cannot trace.
+        _ = self.keywords, self.is_soft, self.plane_shape, self.saved_fields
+
     @functools.cached_property
     def has_labels(self) -> bool:
         return self.kind == "labels"

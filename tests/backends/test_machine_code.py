@@ -63,8 +63,9 @@ def kernels_of(formula, dtype):
         loops = ["pairs" if formula.kind == "pairs" else formula.kernel]
     is_whole = loops != ["rows"] or formula.masks_classes or formula.picks_label
     is_tuned = formula.has_labels and not is_whole
+    gradients = (False,) if formula.kernel == "confusion" else (False, True)
     loops += ["tiles"] * is_tuned
-    yield from (general(loop, formula, dtype, x) for loop in loops for x in (False, True))
+    yield from (general(loop, formula, dtype, x) for loop in loops for x in gradients)
     if not is_whole:
         yield Kernel("split_rows", formula, dtype)
     if is_tuned:
@@ -85,7 +86,10 @@ LOOPS = [
     general("pairs", PAIRS[1], BFLOAT16, True),
     general("dice", CATALOGUE["dice_loss"], FLOAT32, False),
     Kernel("sigmoid_dice", CATALOGUE["sigmoid_dice_loss"], FLOAT32),
-    Kernel("by_index", variant(CATALOGUE["masked_mean"], by_index=True), FLOAT32),
+    Kernel("confusion", CATALOGUE["confusion_matrix"], BFLOAT16),
+    Kernel(
+        "by_index", variant(CATALOGUE["masked_mean"], by_index=True, float_labels=True), FLOAT32
+    ),
 ]
 HELPERS = [  # which only the C++ has
     Kernel("compact"),
@@ -151,7 +155,7 @@ def test_resources(name, kernel, pinned_toolkit):
     assert code.registers <= 2**16 // max_threads(kernel)
     if (
         kernel in HELPERS
-        or kernel.loop in ("count", "by_index", "pairs", "dice", "sigmoid_dice")
+        or kernel.loop in ("count", "by_index", "pairs", "dice", "sigmoid_dice", "confusion")
         or kernel.formula.picks_label
     ):
         return

@@ -35,11 +35,15 @@ def one_sample(
     alpha=0.5,
     beta=0.5,
     cross_entropy_weight=0.0,
+    include_absent=True,
+    class_weight=None,
 ):
     """`x` is (positions, classes) and may be complex, which gives an exact derivative."""
+    shares = np.ones(x.shape[1]) if class_weight is None else class_weight
     if name == "dice_loss":
         p = np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
-        y, cost = np.eye(x.shape[1])[y], -np.log(p[np.arange(len(y)), y]) @ w / w.sum()
+        cost = -np.log(p[np.arange(len(y)), y]) @ (w * shares[y]) / (w @ shares[y])
+        y = np.eye(x.shape[1])[y]
         w = np.broadcast_to(w[:, None], x.shape)
     else:
         p = 1 / (1 + np.exp(-x))
@@ -47,7 +51,8 @@ def one_sample(
     tp, fp, fn = ((w * terms).sum(axis=0) for terms in (p * y, p * (1 - y), (1 - p) * y))
     losses = 1 - (2 * tp + smooth) / (2 * tp + 2 * alpha * fp + 2 * beta * fn + smooth)
     is_counted = w.any(axis=0) & (np.arange(len(tp)) >= (not include_background))
-    return losses[is_counted].mean() + cross_entropy_weight * cost
+    is_counted &= include_absent | (w * y).any(axis=0)
+    return np.average(losses[is_counted], weights=shares[is_counted]) + cross_entropy_weight * cost
 
 
 def textbook(name, x, y, mask=True, sample_weight=1.0, axis=-1, reduction="mean", **options):
@@ -271,3 +276,34 @@ def test_a_nan_in_the_background_shows_in_the_value(backend, rng):
     x[0, 0, 0] = np.nan
     loss = backend.call("sigmoid_dice_loss", x, y, axis=1, include_background=False)
     assert np.isnan(float(loss)) and np.isnan(float(rm.merge([loss])))
+
+
+@each_name
+@pytest.mark.parametrize("reduction", ["mean", "sequence_mean"])
+def test_class_weights_and_absent_classes(backend, rng, name, reduction):
+    x, y, mask = sample(rng, name, (3, 5, 70))
+    has_class = (y[:, None] == np.arange(5)[:, None]) if name == "dice_loss" else y > 0
+    absent = np.zeros(x.shape, bool)
+    absent[:, 3] = absent[0, 1] = True  # in the batch, and in one sample
+    mask &= ~(has_class & absent).any(1) if name == "dice_loss" else ~(has_class & absent)
+    options = {"mask": mask, "axis": 1, "reduction": reduction, **TVERSKY}
+    weights = (
+        {"class_weight": np.array([0.5, 2, 0, 3, 1], np.float32)} if name == "dice_loss" else {}
+    )
+    for more in ({"include_absent": False}, weights, weights | {"include_absent": False}):
+        for run in (backend.run, backend.through_tape):
+            result = run(name, *spoiled((x, y), mask, 1), **options, **more)
+            assert_right(rng, name, result.value, result.grad, x, y, **options, **more)
+
+
+def test_class_weights_are_merged_and_pickled(rng):
+    x, y, _ = sample(rng, "dice_loss", (9, 4))
+    weights = np.array([1, 2, 0, 4.0])
+    options = {"class_weight": weights, "include_absent": False, "cross_entropy_weight": 1}
+    whole = rm.dice_loss(x, y, **options)
+    parts = [rm.dice_loss(x[s], y[s], **options) for s in (slice(2), slice(2, 9))]
+    weights[0] = 7
+    assert rm.merge(pickle.loads(pickle.dumps(parts))).value == pytest.approx(whole.value)
+    for other in ({}, {"class_weight": None}, {"include_absent": True}):
+        with pytest.raises(ValueError, match="Dice merges only"):
+            rm.merge([whole, rm.dice_loss(x, y, **options | other)])

@@ -229,3 +229,53 @@ def test_merge_refuses_results_by_different_axes():
         with pytest.raises(ValueError, match="by_axis=0 and by_axis=1"):
             rm.merge([by_row, other])
     assert rm.merge([by_column, by_last, rm.masked_mean(x[None], by_axis=-1)]).count[0] == 9
+
+
+@pytest.mark.parametrize("by_axis", [(1, 2), (0, 2), (-1, 0), (2, 0, 1), [3, 1], (1,)], ids=str)
+@pytest.mark.parametrize(
+    ("row", "axis", "classes"),
+    [(MSE, 0, 0), (CROSS_ENTROPY, 1, 5), (CROSS_ENTROPY, -1, 130), (DISTILLATION, 3, 4)],
+    ids=str,
+)
+def test_several_axes(backend, rng, row, axis, classes, by_axis):
+    positions = 3, 2, 4, 8
+    arguments, options = row.sample(rng, positions, classes=classes, axis=axis)
+    mask, weights = rng.random(positions) < 0.7, rng.random((1, 2, 1, 8))
+    options |= {"mask": mask, "sample_weight": weights} if len(by_axis) % 2 else {"mask": mask}
+    weights = mask * options.get("sample_weight", 1)
+
+    def by_index(x):
+        return np.einsum(x, range(4), [i % 4 for i in by_axis])
+
+    values = compute(row.name, *arguments, reduction="none", **options).value
+    divisors, upstream = by_index(weights), rng.random(by_index(weights).shape)
+    spread = [i % 4 for i in by_axis], np.ones(positions), range(4), range(4)
+    junk, out = spoiled(arguments, mask, axis), backend.array(np.empty_like(arguments[0]))
+    for found, factors in (
+        (backend.run(row.name, *junk, by_axis=by_axis, grad_out=out, **options), 1),
+        (
+            backend.through_tape(row.name, *junk, by_axis=by_axis, upstream=upstream, **options),
+            upstream,
+        ),
+    ):
+        assert (found.count == by_index(mask * 1)).all()
+        np.testing.assert_allclose(found.value, by_index(values) / divisors, 2e-5)
+        factors = np.einsum(factors / divisors, *spread)
+        expected = compute(row.name, *arguments, reduction="none", upstream=factors, **options)
+        assert (abs(found.grad - expected.grad) <= 2e-5 * expected.grad_size).all()
+
+
+def test_several_axes_in_any_layout_and_in_merge(rng):
+    x, y = rng.normal(size=(2, 3, 4, 4, 5))
+    expected = ((x - y) ** 2).mean((0, 3))
+    for input in (np.asfortranarray(x), x.swapaxes(1, 3).copy().swapaxes(1, 3)):
+        np.testing.assert_allclose(rm.mse_loss(input, y, by_axis=(1, 2)).value, expected)
+    parts = [rm.mse_loss(x[:1], y[:1], by_axis=(1, 2)), rm.mse_loss(x[1:], y[1:], by_axis=(-3, -2))]
+    np.testing.assert_allclose(rm.merge(parts).value, expected)
+    with pytest.raises(ValueError, match=r"mix by_axis=\(1, 2\) and by_axis=\(2, 1\)"):
+        rm.merge([parts[0], rm.mse_loss(x, y, by_axis=(2, 1))])
+    with pytest.raises(rm.ShapeError, match="twice"):
+        rm.mse_loss(x, y, by_axis=(1, -3))
+    assert rm.mse_loss(x[:, :0], y[:, :0], by_axis=(1, 3)).shape == (0, 5)
+    with pytest.raises(rm.DataError, match=r"target\[2, 0, 1\] is 5"):
+        rm.cross_entropy(x, 5 * (np.arange(48).reshape(3, 4, 4) == 33), by_axis=(2, 0))

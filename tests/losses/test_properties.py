@@ -54,12 +54,15 @@ def calls(draw, names=(*(row.name for row in LOSSES), *["dice_loss", "sigmoid_di
     choices = {"reduction": ["mean", "sequence_mean"]}
     if row is None:
         choices |= {"include_background": [True, False], "cross_entropy_weight": [0, 0.5]}
+        choices |= {"include_absent": [True, False]}
     elif draw(st.booleans()):
         choices = {"reduction": ["mean", "sum"], "by_axis": [1, -1]}
     if name in (*LABELLED, "dice_loss"):
         choices["ignore_index"] = [-100, 0, 2]
+    if name in ("cross_entropy", "dice_loss"):
+        choices["class_weight"] = [None, np.array([0, 0, 1, 2.0])]
     if name == "cross_entropy":
-        choices |= {"label_smoothing": [0, 0.1], "class_weight": [None, np.array([0, 0, 1, 2.0])]}
+        choices["label_smoothing"] = [0, 0.1]
     return name, arguments, options | {k: draw(st.sampled_from(x)) for k, x in choices.items()}
 
 

@@ -22,7 +22,7 @@ def test_snippets(page, monkeypatch, capsys):
     snippets = re.findall(
         r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
     )
-    for package in ("torch", "dask", "jax", "transformers"):
+    for package in ("torch", "dask", "jax", "transformers", "xarray", "pandas", "scipy"):
         if any(f"import {package}" in snippet for snippet in snippets):
             pytest.importorskip(package)
     with contextlib.ExitStack() as stack:

@@ -154,7 +154,9 @@ def test_a_module_replaces_pytorchs(name, function, arguments):
 
 def test_modules_take_rawmasks_keywords():
     modules = [getattr(ours, x) for x in ours.__all__ if x[0].isupper()]
-    assert {x._function[0].__name__ for x in modules} == {x for x in CATALOGUE if "stats" not in x}
+    assert {x._function[0].__name__ for x in modules} == {
+        x for x in CATALOGUE if not x.endswith(("stats", "matrix"))
+    }
     x, options = rows(3, 5, 8), {"mask": KEPT, "sample_weight": unit(3, 8)}
     criterion = ours.DiceLoss(ignore_index=0, alpha=0.3)
     expected = ours.dice_loss(x, Y, ignore_index=0, alpha=0.3, **options)

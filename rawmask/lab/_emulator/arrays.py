@@ -22,7 +22,7 @@ from rawmask.lab._emulator.driver import Action, HostAccess
 from rawmask.lab._emulator.memory import Allocation, MemoryPointer, alloc
 from rawmask.lab._emulator.streams import CupyDriver, Device
 
-_VIEWS = ("reshape", "transpose", "swapaxes", "view", "ravel", "squeeze")
+_VIEWS = ("reshape", "transpose", "swapaxes", "view", "ravel", "squeeze", "diagonal")
 _METHODS = ("astype", "copy", "sum", "mean", "max", "min", "clip", "any", "all", "argmax")
 _FUNCTIONS = (
     *("zeros", "ones", "full", "arange", "zeros_like", "ones_like", "ascontiguousarray"),
@@ -30,7 +30,7 @@ _FUNCTIONS = (
 )
 _UFUNCS = (
     *("add", "multiply", "matmul", "maximum", "minimum"),
-    *("exp", "log", "tanh", "sqrt", "isfinite"),
+    *("exp", "log", "log1p", "tanh", "sqrt", "isfinite"),
 )
 _NO_BFLOAT16 = ("where", "at")  # CuPy has no loop for it in these
 _CUPY_DTYPES = {np.dtype(code) for code in [*"?bBhHiIlLqQefdFD", ml_dtypes.bfloat16]}
