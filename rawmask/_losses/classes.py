@@ -35,7 +35,7 @@ def cross_entropy(
     >>> round(float(loss), 4), int(loss.count), loss.grad.tolist()
     (0.6931, 1, [[0.5, -0.5], [0.0, 0.0]])
     """
-    return run("cross_entropy", **locals())
+    return run("cross_entropy", locals())
 
 
 @documented(Options)
@@ -57,7 +57,7 @@ def focal_loss(
     >>> round(float(focal_loss([[0.0, 0.0]], [1])), 4)
     0.1733
     """
-    return run("focal_loss", **locals())
+    return run("focal_loss", locals())
 
 
 @documented(Options)
@@ -75,7 +75,7 @@ def nll_loss(
     >>> float(nll_loss([[float("nan"), -2.0]], [1]))
     2.0
     """
-    return run("nll_loss", **locals())
+    return run("nll_loss", locals())
 
 
 @documented(Options)
@@ -94,7 +94,7 @@ def soft_cross_entropy(
     >>> round(float(soft_cross_entropy([[0.0, 0.0]], [[0.25, 0.75]])), 4)
     0.6931
     """
-    return run("soft_cross_entropy", **locals())
+    return run("soft_cross_entropy", locals())
 
 
 @documented(Options)
@@ -113,7 +113,7 @@ def kl_divergence(
     >>> round(float(kl_divergence([[0.0, 0.0]], [[0.25, 0.75]])), 4)
     0.1308
     """
-    return run("kl_divergence", **locals())
+    return run("kl_divergence", locals())
 
 
 @documented(Options)
@@ -141,7 +141,9 @@ def distillation_loss(
     0.1109
     """
     given = dict(locals())
-    return run("distillation_loss", target=value_of(given.pop("teacher")), **given)
+    return run(
+        "distillation_loss", {"input": input, "target": value_of(given.pop("teacher"))} | given
+    )
 
 
 @documented(Options)
@@ -158,7 +160,7 @@ def cosine_loss(
     >>> float(cosine_loss([[2.0, 0.0], [0.0, 3.0]], [[1.0, 0.0], [1.0, 0.0]]))
     0.5
     """
-    return run("cosine_loss", **locals())
+    return run("cosine_loss", locals())
 
 
 Values = TypeVar("Values")
@@ -205,7 +207,7 @@ def token_stats(
     """
     given = dict(locals())
     options = {"mask": given.pop("mask"), "backend": given.pop("backend"), "reduction": "none"}
-    return as_token_stats(run("token_stats", options, **given))
+    return as_token_stats(run("token_stats", given | {"options": options}))
 
 
 def as_token_stats(planes: Variable) -> TokenStats[Variable, Array]:

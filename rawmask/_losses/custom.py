@@ -59,7 +59,8 @@ def fused_loss(formula: Callable[..., object]) -> FusedLoss[Loss]:
         **options: Unpack[Options],
     ) -> Loss:
         own, rest = split_keywords(entry, options)
-        return run(entry, rest, input=input, target=target, ignore_value=ignore_value, **own)
+        given = {"input": input, "target": target, "ignore_value": ignore_value, "options": rest}
+        return run(entry, given | own)
 
     return with_formula(formula, entry, documented(Options, like="mse_loss")(loss))
 
@@ -170,7 +171,8 @@ def pointwise_loss(function: ScalarLoss) -> PointwiseLoss:
         ignore_value: IgnoreValue = None,
         **options: Unpack[Options],
     ) -> Loss:
-        return run(formula, options, input=input, target=target, ignore_value=ignore_value)
+        given = {"input": input, "target": target, "ignore_value": ignore_value}
+        return run(formula, given | {"options": options})
 
     return imitating(function, documented(Options, like="mse_loss")(loss))
 

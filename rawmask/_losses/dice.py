@@ -37,7 +37,7 @@ def dice_loss(
     >>> float(dice_loss([[0.0, 0.0], [0.0, 0.0], [9.0, 0.0]], [0, 1, -100], smooth=0))
     0.5
     """
-    return run("dice_loss", **locals())
+    return run("dice_loss", locals())
 
 
 @documented(Options)
@@ -63,4 +63,4 @@ def sigmoid_dice_loss(
     >>> float(sigmoid_dice_loss(logits, target, ignore_value=2, smooth=0))
     0.5
     """
-    return run("sigmoid_dice_loss", **locals())
+    return run("sigmoid_dice_loss", locals())

@@ -9,7 +9,7 @@ from rawmask._arrays.dtypes import FLOAT64, DType, is_float
 from rawmask._arrays.errors import ARGUMENT_ERRORS, named
 from rawmask._arrays.foreign import Loan
 from rawmask._arrays.placement import device_of
-from rawmask._autodiff.variable import Variable
+from rawmask._autodiff.variable import Variable, is_watched
 from rawmask._backends import Backend
 from rawmask._losses import tables
 from rawmask._losses.backward import Backward, with_second_gradient
@@ -25,7 +25,6 @@ from rawmask._problem.record import MAX_AXES, PARAMETER_ARRAYS
 
 _OPTIONAL = frozenset(("class_weight", "class_mask", "linear_bias", "teacher_bias"))
 _ARRAYS = frozenset(("target", *FACTORS, *TEACHERS, *PARAMETER_ARRAYS, *_OPTIONAL))
-_remembered_task = remembered(lambda formula, /, **given: task_for(formula, given))
 
 
 def split(formula: Formula, arguments: Mapping[str, object]) -> tuple[Task, dict[str, object]]:
@@ -36,15 +35,22 @@ def split(formula: Formula, arguments: Mapping[str, object]) -> tuple[Task, dict
             plain[name] = value
         elif value is not None or name not in _OPTIONAL:
             operands[name] = value
-    return _remembered_task(formula, **plain), operands
+    return _task(formula, ",".join(plain), *plain.values()), operands
 
 
-def run(formula: str | Formula, options: Mapping[str, object], **arguments: object) -> Loss:
-    """Compute a loss. A public function passes on its `locals()`."""
+@remembered
+def _task(formula: Formula, names: str, *values: object) -> Task:
+    """Positional arguments make a cheaper key than keywords do."""
+    return task_for(formula, dict(zip(names.split(","), values, strict=False)))
+
+
+def run(formula: str | Formula, arguments: dict[str, Any]) -> Loss:
+    """Compute a loss. `arguments` are a public function's `locals()`, its `options` among them."""
     formula = CATALOGUE[formula] if isinstance(formula, str) else formula
+    options = arguments.pop("options")
     task, operands = split(formula, arguments)
     inputs: tuple[Any, ...] = operands["input"], operands.get(formula.second_input or "")
-    first, second = [isinstance(x, Variable) and x._node is not None for x in inputs]
+    first, second = is_watched(inputs[0]), is_watched(inputs[1])
     loans: dict[str, Loan] = {}
     try:
         arrays, settings, library = gather(task, operands, options, ALL_OPTIONS, loans)
@@ -65,7 +71,7 @@ def run(formula: str | Formula, options: Mapping[str, object], **arguments: obje
 
     call, backend = start(formula.loss, task, arrays, settings, library)
     watched = inputs if first or second else ()
-    with device_of(arrays["input"]):
+    with library.device_of(arrays["input"]):
         compute = tables.compute if call.problem.table else _compute
         loss = compute(call, backend, watched, second)
     if settings.grad:

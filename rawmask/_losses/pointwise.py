@@ -25,7 +25,7 @@ def mse_loss(
     >>> float(mse_loss([1.0, 2.0, 3.0], [0.0, nan, 1.0], ignore_value=nan))
     2.5
     """
-    return run("mse_loss", **locals())
+    return run("mse_loss", locals())
 
 
 @documented(Options)
@@ -41,7 +41,7 @@ def l1_loss(
     >>> float(l1_loss([1.0, 2.0, 3.0], [0.0, 0.0, 1.0], mask=[True, False, True]))
     1.5
     """
-    return run("l1_loss", **locals())
+    return run("l1_loss", locals())
 
 
 @documented(Options)
@@ -58,7 +58,7 @@ def huber_loss(
     >>> float(huber_loss([0.5, 3.0], [0.0, 0.0], reduction="sum"))
     2.625
     """
-    return run("huber_loss", **locals())
+    return run("huber_loss", locals())
 
 
 @documented(Options)
@@ -75,7 +75,7 @@ def smooth_l1_loss(
     >>> float(smooth_l1_loss([1.0, 3.0], [0.0, 0.0], beta=2, reduction="sum"))
     2.25
     """
-    return run("smooth_l1_loss", **locals())
+    return run("smooth_l1_loss", locals())
 
 
 @documented(Options)
@@ -96,7 +96,7 @@ def gaussian_nll_loss(
     >>> float(gaussian_nll_loss([2.0, 0.0], [0.0, 9.0], [1.0, -1.0], ignore_value=9))
     2.0
     """
-    return run("gaussian_nll_loss", **locals())
+    return run("gaussian_nll_loss", locals())
 
 
 @documented(Options)
@@ -112,7 +112,7 @@ def binary_cross_entropy(
     >>> round(float(binary_cross_entropy([0.25, 0.5], [0, 2], ignore_value=2)), 4)
     0.2877
     """
-    return run("binary_cross_entropy", **locals())
+    return run("binary_cross_entropy", locals())
 
 
 @documented(Options)
@@ -129,7 +129,7 @@ def binary_cross_entropy_with_logits(
     >>> round(float(binary_cross_entropy_with_logits([0.0, 0.0], [1, 255], ignore_value=255)), 4)
     0.6931
     """
-    return run("binary_cross_entropy_with_logits", **locals())
+    return run("binary_cross_entropy_with_logits", locals())
 
 
 @documented(Options)
@@ -149,7 +149,7 @@ def sigmoid_focal_loss(
     >>> round(float(sigmoid_focal_loss([0.0], [1.0], alpha=None)), 4)
     0.1733
     """
-    return run("sigmoid_focal_loss", **locals())
+    return run("sigmoid_focal_loss", locals())
 
 
 @documented(Options)
@@ -161,4 +161,4 @@ def masked_mean(
     >>> float(masked_mean([1.0, 2.0, 9.0], ignore_value=9))
     1.5
     """
-    return run("masked_mean", **locals())
+    return run("masked_mean", locals())

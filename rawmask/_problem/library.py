@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,10 +23,20 @@ Allocate = Callable[[Shape, DType], Array]
 def _specs(arrays: dict[str, Array]) -> list[Spec]:
     specs = []
     for name, array in arrays.items():
-        if array.ndim > MAX_AXES or not is_loadable(array, name != "input"):
+        alignment = _alignment(spec := (name, array.shape, array.strides, array.dtype))
+        if not alignment or (type(array) is not np.ndarray and array.data.ptr % alignment):
             arrays[name] = array = loadable(name, array)
-        specs.append((name, array.shape, array.strides, array.dtype))
+            spec = name, array.shape, array.strides, array.dtype
+        specs.append(spec)
     return specs
+
+
+@functools.lru_cache(maxsize=1024)
+def _alignment(spec: Spec) -> int:
+    """What a GPU array's address must be a multiple of; 0 if the array may need a copy anyway."""
+    name, shape, strides, dtype = spec
+    size = _readable_size(dtype, name != "input")
+    return size if size and len(shape) <= MAX_AXES and not math.gcd(*strides) % size else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +48,7 @@ class Library:
     specs: Callable[[dict[str, Array]], list[Spec]] = _specs
     transpose: Callable[[Array, Sequence[int]], Array] = lambda array, axes: array.transpose(axes)
     view: Callable[[Array], Array] = lambda array: array  # as NumPy's or CuPy's
+    device_of: Callable[[Array], AbstractContextManager[object]] = device_of
     lazy_zeros: Allocate | None = None  # if it gets those from the system without writing them
 
 
@@ -45,7 +57,8 @@ NUMPY = Library(True, np.empty, address_of, lazy_zeros=np.zeros)
 
 @functools.lru_cache(maxsize=1)
 def cupy_library(device: CupyDevice) -> Library:
-    return Library(False, device.xp.empty, operator.attrgetter("data.ptr"))
+    address = operator.attrgetter("data.ptr")
+    return Library(False, device.xp.empty, address, device_of=device.device_of)
 
 
 def is_loadable(array: DeviceArray, or_integers: bool = False) -> bool:

@@ -61,6 +61,9 @@ class Settings(NamedTuple):
     by_axis: tuple[int, ...] | None = None
 
 
+_settings = functools.partial(tuple.__new__, Settings)  # twice as fast as the class
+
+
 def check_options(
     options: Mapping[str, object],
     known: frozenset[str],
@@ -98,7 +101,7 @@ def check_options(
         raise ValueError(f"by_axis goes with 'mean' or 'sum', but reduction is {reduction!r}.")
     if grad_scale != 1.0 and not grad:
         raise ValueError("grad_scale is given but no gradient is asked for. Pass grad=True.")
-    return Settings(reduction, backend, denominator, empty, grad, grad_scale, by_axis)
+    return _settings((reduction, backend, denominator, empty, grad, grad_scale, by_axis))
 
 
 def unknown_option(name: str, known: Collection[str], own: Collection[str] = ()) -> TypeError:
