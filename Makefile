@@ -6,9 +6,11 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\).*/\1/p')
 GPU_EXTRA := $(if $(CUDA),cuda$(CUDA),)
 
-.PHONY: demo test test-slow test-all test-real-cupy test-oldest-numba lint examples examples-lm bench clean
+.PHONY: demo test test-slow test-all test-real-cupy test-oldest-numba lint examples examples-lm bench
+.PHONY: docs pictures clean
 
 demo: $(VENV)/with-core
+	$(BIN)/python examples/padding.py
 	$(BIN)/python examples/next_character.py
 
 test: SELECTION = -m "not slow"
@@ -22,6 +24,7 @@ test-real-cupy:
 	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-test-real-cupy
 	$(VENV)-cuda/bin/python -m tests.real_cupy -m pytest -n auto --maxprocesses 8 --dist worksteal \
 	    -q -rs --hardware $(ARGS)
+	$(VENV)-cuda/bin/python -m tests.real_cupy examples/from_scratch.py
 	$(VENV)-cuda/bin/python -m tests.real_cupy examples/gpt2_perplexity.py --paragraphs 2
 
 test-oldest-numba:
@@ -43,6 +46,13 @@ examples-lm: $(VENV)/with-integrations
 	for name in gpt2_perplexity gpt2_finetune grpo distillation; do \
 	    $(BIN)/python examples/$$name.py || exit 1; \
 	done
+
+docs: $(VENV)/with-docs
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs build/docs
+	@echo "The site is in build/docs/index.html."
+
+pictures: $(VENV)/with-test $(VENV)/with-examples
+	$(BIN)/python -m docs.tutorial.pictures
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m bench $(ARGS)

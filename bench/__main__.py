@@ -28,19 +28,30 @@ FAIR_ENVIRONMENT = {
 
 def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    parser.add_argument("--loss", choices=LOSSES)
+    parser.add_argument("--loss", choices=LOSSES, help="what to time, in place of the suite")
     parser.add_argument(
         "--shape",
         type=int,
         nargs="+",
         help="classes on axis 1; for the linear loss: rows features classes",
     )
-    parser.add_argument("--dtype", choices=DTYPES, default="float32")
-    parser.add_argument("--kept", type=float, nargs="+", default=[1.0, 0.5, 0.15], help="fractions")
-    parser.add_argument("--option", choices=OPTIONS, default="")
-    parser.add_argument("--mode", choices=MODES, default="fused")
-    parser.add_argument("--backend", choices=["cpu", "cupy", "numba-cuda"], nargs="+")
-    parser.add_argument("--peers", choices=PEERS, nargs="*", default=PEERS)
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="the input's dtype")
+    parser.add_argument(
+        "--kept", type=float, nargs="+", default=[1.0, 0.5, 0.15], help="kept fractions"
+    )
+    parser.add_argument("--option", choices=OPTIONS, default="", help="one of the loss's options")
+    parser.add_argument(
+        "--mode",
+        choices=MODES,
+        default="fused",
+        help="with the gradient, without it, or by the tape",
+    )
+    parser.add_argument(
+        "--backend", choices=["cpu", "cupy", "numba-cuda"], nargs="+", help="rawmask's backends"
+    )
+    parser.add_argument(
+        "--peers", choices=PEERS, nargs="*", default=PEERS, help="whom to compare with"
+    )
     parser.add_argument("--graph", action="store_true", help="time the replay of CUDA graphs")
     parser.add_argument(
         "--sweep", action="store_true", help="--graph, with each launch setting varied"
@@ -48,7 +59,7 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument(
         "--kernel", metavar="FILE.py:FUNCTION", help="your own function, as for `rawmask check`"
     )
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=11, help="samples of each contender")
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="folder for JSON and plot"
     )

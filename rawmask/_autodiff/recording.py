@@ -67,9 +67,9 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
         A function that also takes variables.
 
     Example:
-        @rm.primitive
-        def square(x):
-            return x * x, lambda grad: 2 * x * grad
+        >>> @primitive
+        ... def square(x):
+        ...     return x * x, lambda grad: 2 * x * grad
     """
     name = getattr(function, "__name__", repr(function))
 

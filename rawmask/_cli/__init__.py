@@ -7,6 +7,7 @@ import platform
 import re
 import signal
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -19,10 +20,13 @@ from rawmask._backends import load_backend
 from rawmask._cli.evaluation import evaluate_files
 from rawmask._cli.stored import FileError
 from rawmask._cli.wording import flag, in_flags, printable
+from rawmask._losses.docstrings import MEANINGS
 from rawmask._problem.catalogue import CATALOGUE, PARAMETERS, Parameter
 from rawmask._problem.layout import FLOAT_KINDS
 from rawmask._problem.options import BACKENDS, REDUCTIONS
 from rawmask._problem.record import PARAMETER_ARRAYS
+
+Command = Callable[..., None]
 
 LOSSES = tuple(CATALOGUE)
 _NONE = "none"  # as a flag's value
@@ -55,16 +59,30 @@ def _numbers(context: click.Context, option: click.Parameter, texts: tuple[str, 
         ) from None
 
 
-def _parameter_flags(command: Callable[..., None]) -> Callable[..., None]:
+def _help(name: str) -> str:
+    """What the functions' docstrings say. Losses may mean different things by one name."""
+    losses: dict[Parameter, list[str]] = defaultdict(list)
+    for loss, entry in CATALOGUE.items():
+        for parameter in (x for x in entry.parameters if x.name == name and loss == entry.loss):
+            losses[parameter].append(loss)
+    texts = (f"For {', '.join(y)}: {x.meaning}" for x, y in losses.items())
+    return ("  ".join(texts) or MEANINGS[name]).replace("`", "")
+
+
+def _flag(name: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.option(flag(name), help=_help(name), **settings)
+
+
+def _parameter_flags(command: Command) -> Command:
     """A flag for each parameter in the catalogue."""
     for name, parameter in reversed(PARAMETERS.items()):
         if isinstance(parameter.default, bool):
-            add = click.option(f"{flag(name)}/--no-{flag(name)[2:]}", default=None)
+            both = f"{flag(name)}/--no-{flag(name)[2:]}"
+            add = click.option(both, default=None, help=_help(name))
         else:
             metavar = "X" + "|none" * parameter.allows_none + "|FILE" * (name in PARAMETER_ARRAYS)
-            add = click.option(
-                flag(name), callback=functools.partial(_parameter_value, parameter), metavar=metavar
-            )
+            callback = functools.partial(_parameter_value, parameter)
+            add = _flag(name, callback=callback, metavar=metavar)
         command = add(command)
     return command
 
@@ -124,6 +142,7 @@ class _Group(click.Group):
 
 
 @click.group(cls=_Group)
+@click.version_option(package_name="rawmask", prog_name="rawmask", message="%(prog)s %(version)s")
 def main() -> None:
     """Masked losses for saved arrays, and a lab for your own kernels."""
 
@@ -132,7 +151,7 @@ def main() -> None:
 @click.argument("loss", type=_Name(LOSSES), metavar="LOSS")
 @click.argument("input")
 @click.argument("target", required=False)
-@click.option("--mask", metavar="FILE", help="Non-zero keeps.")
+@click.option("--mask", metavar="FILE", help="Non-zero keeps a position.")
 @click.option(
     "--attention-mask", metavar="FILE", help="With --shift: 1 is a real token, 0 is padding."
 )
@@ -143,7 +162,7 @@ def main() -> None:
     multiple=True,
     callback=_numbers,
     metavar="N[,N...]",
-    help="Labels to mask, or 'none'. [default: -100]",
+    help="Labels to mask; may be nan, or 'none'. [default: -100]",
 )
 @click.option(
     "--ignore-value",
@@ -155,7 +174,11 @@ def main() -> None:
 @click.option("--axis", type=int, help="The input's class axis. [default: -1]")
 @click.option("--num-classes", type=int, help="For confusion_matrix on integer predictions.")
 @click.option("--shift", is_flag=True, help="Score position t against target t + 1.")
-@click.option("--reduction", type=_Name(REDUCTIONS), help="[default: mean]")
+@click.option(
+    "--reduction",
+    type=_Name(REDUCTIONS),
+    help="How the positions' losses are combined. [default: mean]",
+)
 @click.option(
     "--by-axis",
     multiple=True,
@@ -165,21 +188,23 @@ def main() -> None:
 )
 @click.option("--denominator", type=float, help="Divide by this, not by the kept weight.")
 @click.option("--empty", type=float, help="The mean of nothing. [default: 0]")
-@click.option("--class-weight", metavar="FILE")
+@_flag("class_weight", metavar="FILE")
 @click.option("--class-mask", metavar="FILE", help="Non-zero allows a class.")
-@click.option("--logit-scale", type=float)
-@click.option("--softcap", type=float)
+@_flag("logit_scale", type=float)
+@_flag("softcap", type=float)
 @_parameter_flags
-@click.option("--linear-weight", metavar="FILE")
-@click.option("--linear-bias", metavar="FILE")
-@click.option("--teacher-weight", metavar="FILE")
-@click.option("--teacher-bias", metavar="FILE")
-@click.option("--teacher-logit-scale", type=float)
-@click.option("--teacher-softcap", type=float)
+@_flag("linear_weight", metavar="FILE")
+@_flag("linear_bias", metavar="FILE")
+@_flag("teacher_weight", metavar="FILE")
+@_flag("teacher_bias", metavar="FILE")
+@_flag("teacher_logit_scale", type=float)
+@_flag("teacher_softcap", type=float)
 @click.option("--grad", metavar="FILE.npy", help="Save the input's gradient.")
-@click.option("--grad-scale", type=float)
+@click.option("--grad-scale", type=float, help="Multiplies the saved gradient.")
 @click.option("--per-position", metavar="FILE.npy", help="Save the unreduced losses.")
-@click.option("--backend", type=_Name(BACKENDS), help="[default: cupy if there is a GPU]")
+@click.option(
+    "--backend", type=_Name(BACKENDS), help="Where to compute. [default: cupy if there is a GPU]"
+)
 @click.option("--json", is_flag=True, help="Print one JSON object.")
 def evaluate(loss: str, **flags: object) -> None:
     """Score saved predictions of any size.
@@ -236,7 +261,10 @@ def _shapes(context: click.Context, option: click.Parameter, texts: tuple[str, .
 @click.argument("function", metavar="FILE.py:FUNCTION")
 @click.option("--loss", required=True, help="The loss that it implements, such as cross_entropy.")
 @click.option(
-    "--dtype", type=click.Choice(list(FLOAT_KINDS)), default="float32", help="[default: float32]"
+    "--dtype",
+    type=click.Choice(list(FLOAT_KINDS)),
+    default="float32",
+    help="The input's dtype. [default: float32]",
 )
 @click.option(
     "--shape",

@@ -79,7 +79,7 @@ _RESULTS = {
     "Tensor": f"A tensor that is {_SHAPES}",
     "TokenStats": "A `TokenStats`, whose fields have the positions' shape.",
     "Confusion": "A `Confusion`, whose `matrix` has the shape (classes, classes).",
-    "length_mask": "Booleans of shape (*lengths.shape, size).",
+    "length_mask": "Booleans of the lengths' shape, with one more axis of `size`.",
     "eos_mask": "Booleans of the tokens' shape.",
     "next_token_labels": "int64 labels of the tokens' shape.",
     "denominator": "One float64, where the target lives.",

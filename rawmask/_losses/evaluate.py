@@ -29,19 +29,20 @@ _ARRAYS = frozenset(("target", *FACTORS, *TEACHERS, *PARAMETER_ARRAYS, *_OPTIONA
 
 def split(formula: Formula, arguments: Mapping[str, object]) -> tuple[Task, dict[str, object]]:
     """A loss's own arguments: the plain ones checked, and the arrays as they are."""
-    operands, plain = {}, {}
+    operands, names, values = {}, [], []
     for name, value in arguments.items():
         if name not in _ARRAYS or (name in PARAMETER_ARRAYS and isinstance(value, numbers.Number)):
-            plain[name] = value
+            names.append(name)
+            values.append(value)
         elif value is not None or name not in _OPTIONAL:
             operands[name] = value
-    return _task(formula, ",".join(plain), *plain.values()), operands
+    return _task(formula, *names, *values), operands
 
 
 @remembered
-def _task(formula: Formula, names: str, *values: object) -> Task:
-    """Positional arguments make a cheaper key than keywords do."""
-    return task_for(formula, dict(zip(names.split(","), values, strict=False)))
+def _task(formula: Formula, *both: Any) -> Task:
+    """The names, and then their values. That makes a cheaper key than keywords do."""
+    return task_for(formula, dict(zip(both, both[len(both) // 2 :], strict=False)))
 
 
 def run(formula: str | Formula, arguments: dict[str, Any]) -> Loss:

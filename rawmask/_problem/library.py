@@ -20,7 +20,7 @@ Spec = tuple[str, Shape, Shape, DType]  # an array's name, shape, strides in byt
 Allocate = Callable[[Shape, DType], Array]
 
 
-def _specs(arrays: dict[str, Array]) -> list[Spec]:
+def _specs(arrays: dict[str, DeviceArray]) -> list[Spec]:
     specs = []
     for name, array in arrays.items():
         alignment = _alignment(spec := (name, array.shape, array.strides, array.dtype))

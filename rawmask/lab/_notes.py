@@ -20,6 +20,10 @@ CAUSES = {
     "shuffle's mask must take part in it. Move it out of the branch.",
     "input_written": "The caller still needs its arguments. Write to an array of your own.",
 }
+_MISALIGNED = (
+    "An access must start at a multiple of its size. A row whose length is no multiple of the "
+    "vector's leaves the next row misaligned, so read its first elements one by one."
+)
 
 
 class Fault(NamedTuple):
@@ -59,7 +63,7 @@ def note_of(fault: KernelFault, given: object = None) -> Fault:
         what += f". This access is at {place(fault.site)}, and the other at {place(fault.other)}"
     elif fault.other:
         what += f". The others have gone on to {place(fault.other)}"
-    return note(fault.kind, what, fault.site, given=given)
+    return note(fault.kind, what, fault.site, _MISALIGNED * what.startswith("misaligned"), given)
 
 
 def reason(error: BaseException) -> str:
