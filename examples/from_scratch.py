@@ -9,12 +9,14 @@ anything. The loss is the mean over the other rows, and the host never learns ho
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 import cupy as cp
 import numpy as np
 from numba import config, cuda, float32
 
 config.CUDA_ARRAY_INTERFACE_SYNC = False  # or Numba would wait for CuPy before each launch
+Array: TypeAlias = cp.ndarray
 IGNORED, WARP = -100, 32
 
 
@@ -22,7 +24,7 @@ IGNORED, WARP = -100, 32
 
 
 class Variable:
-    def __init__(self, value: cp.ndarray) -> None:
+    def __init__(self, value: Array) -> None:
         self.value, self.grad = value, cp.zeros_like(value)
 
 
@@ -105,7 +107,6 @@ CPP = {name: cp.RawKernel(SOURCE, name) for name in ("count", "forward", "backwa
 
 
 # 4. The same two kernels in Numba CUDA. The casts keep float32 from becoming float64.
-Array = cp.ndarray
 
 
 @cuda.jit

@@ -82,7 +82,7 @@ def tape_picture() -> Figure:
     product = np.ones((4, 2)) @ w
     logits = product + b
     loss = rm.cross_entropy(logits, [0, 2, -100, 1])
-    steps: dict[str, tuple[rm.Variable, tuple[float, float]]] = {
+    steps: dict[str, tuple[Any, tuple[float, float]]] = {
         "w": (w, (0, 1)),
         "b": (b, (1, 0)),
         "x @ w": (product, (1, 1)),

@@ -76,6 +76,7 @@ def _flag(name: str, **settings: Any) -> Callable[[Command], Command]:
 def _parameter_flags(command: Command) -> Command:
     """A flag for each parameter in the catalogue."""
     for name, parameter in reversed(PARAMETERS.items()):
+        add: Callable[[Command], Command]
         if isinstance(parameter.default, bool):
             both = f"{flag(name)}/--no-{flag(name)[2:]}"
             add = click.option(both, default=None, help=_help(name))

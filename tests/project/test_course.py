@@ -60,7 +60,7 @@ def test_from_scratch_agrees_with_rawmask(rng, in_numba):
 
 def test_from_scratch_is_an_ordinary_script():
     libraries = {name.split(".")[0] for name in imports(SCRIPT)}
-    assert libraries == {"numpy", "cupy", "numba", "math", "collections"}
+    assert libraries == {"numpy", "cupy", "numba", "math", "collections", "typing"}
     lines = shell("rawmask emulate examples/from_scratch.py").stdout.splitlines()
     assert lines[1:4] == lines[5:] and float(lines[-1].split()[-1]) < 0.1
 

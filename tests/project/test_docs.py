@@ -112,7 +112,7 @@ def test_every_flag_has_help():
 @each(PAGES + LESSONS)
 def test_links_and_paths(page):
     text = page.read_text("utf-8")
-    links = [page.parent / x for x in re.findall(r"\]\(([^)#:]+)[)#]", text)]
+    links = [page.parent / x for x in re.findall(r"\]\(([^)#: ]+)[)#]", text)]
     paths = [
         ROOT / x for x in re.findall(r"`((?:rawmask|cuda|tests|bench|examples)/[\w./]*)`", text)
     ]
