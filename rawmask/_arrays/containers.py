@@ -52,7 +52,8 @@ def _columns(table: Any) -> list[object]:
     if hasattr(table, "iloc") and table.ndim == 2:
         is_nullable = any(hasattr(x, "numpy_dtype") for x in table.dtypes)
         return [column for _, column in table.items()] if is_nullable else []
-    return list(getattr(table, "columns", ())) if hasattr(table, "itercolumns") else []
+    iterate = getattr(table, "itercolumns", None) or getattr(table, "iter_columns", None)
+    return list(iterate()) if iterate and is_arrow(table) else []
 
 
 def _stacked(parts: list[Split]) -> Split:
@@ -66,7 +67,7 @@ def _stacked(parts: list[Split]) -> Split:
 
 def check_labelled_axes(values: Mapping[str, Any]) -> None:
     """rawmask pairs elements by position, so labels in different orders would mean wrong pairs."""
-    named = {name: x for name, x in values.items() if hasattr(x, "dims") and hasattr(x, "indexes")}
+    named = {name: x for name, x in values.items() if type(getattr(x, "dims", None)) is tuple}
     for pair in itertools.combinations(named.items(), 2):
         _check_xarrays(*pair[0], *pair[1])
     indexed = {
@@ -90,13 +91,15 @@ def _check_xarrays(first: str, ours: Any, name: str, theirs: Any) -> None:
     shared = [dim for dim in ours.dims if dim in theirs.dims]
     places = [[x.dims.index(dim) for dim in shared] for x in (ours, theirs)]
     if places[1] != (places[0] if ours.ndim == theirs.ndim else sorted(places[1])):
-        order = ", ".join([*map(repr, shared), *["..."] * (len(shared) < theirs.ndim)])
+        order = ", ".join(map(repr, shared)) if len(shared) == theirs.ndim else ""
+        fix = f"{name}.transpose({order})" if order else "transpose"
         raise ShapeError(
             f"{first} has the dimensions {ours.dims} but {name} has {theirs.dims}. Nothing is "
-            f"aligned by name: put them in one order, as with {name}.transpose({order})."
+            f"aligned by name: put them in one order, with {fix}."
         )
-    for dim in (x for x in shared if x in ours.indexes and x in theirs.indexes):
-        a, b = ours.indexes[dim], theirs.indexes[dim]
+    indexes = [getattr(x, "indexes", {}) for x in (ours, theirs)]
+    for dim in (x for x in shared if x in indexes[0] and x in indexes[1]):
+        a, b = (x[dim] for x in indexes)
         # A coordinate that was stored in float32 has other values, but still has a direction.
         if _is_reordered(a, b) or _direction(a) * _direction(b) < 0:
             raise ShapeError(
@@ -106,7 +109,11 @@ def _check_xarrays(first: str, ours: Any, name: str, theirs: Any) -> None:
 
 
 def _is_reordered(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and not a.equals(b) and a.isin(b).all() and b.isin(a).all()
+    if (len(a), a.nlevels) != (len(b), b.nlevels) or a.equals(b):
+        return False
+    if a.nlevels > 1 and a.names != b.names and set(a.names) == set(b.names):
+        return True  # the same axes were stacked in another order
+    return a.isin(b).all() and b.isin(a).all()
 
 
 def _direction(index: Any) -> int:

@@ -97,6 +97,9 @@ class Variable:
             raise TypeError(f"float() needs one number, but the shape is {self.shape}. Use .value.")
         return float(to_host(self.value).reshape(()))
 
+    def __int__(self) -> int:
+        return int(float(self))
+
     def __round__(self, digits: int | None = None) -> float:
         return round(float(self), digits)
 

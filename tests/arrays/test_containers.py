@@ -127,6 +127,12 @@ def test_xarray_is_never_aligned_silently(rng):
             rm.mse_loss(field, other)
     with pytest.raises(rm.ShapeError, match="target and mask have the coordinate 'lat'"):
         rm.mse_loss(field.values, field, mask=descending > 0)
+    with pytest.raises(rm.ShapeError, match="transpose"):
+        rm.mse_loss(field.variable, turned.variable)
+    with pytest.raises(rm.ShapeError, match="coordinate 'cell'"):
+        rm.mse_loss(field.stack(cell=("lat", "lon")), field.stack(cell=("lon", "lat")))
+    with pytest.raises(TypeError, match="Dataset"):
+        rm.mse_loss(field, field.to_dataset(name="t"))
     logits = field.expand_dims(kind=4, axis=1)
     with pytest.raises(rm.ShapeError, match="transpose"):
         rm.confusion_matrix(logits, turned > 0, axis=1)
@@ -147,6 +153,7 @@ def test_pandas_in_another_order_gives_a_warning():
         assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         rm.mse_loss(frame.w, frame.x), rm.mse_loss(frame.w[::-1], pd.Series(X[:, 0]))
+        rm.mse_loss(frame.stack(), pd.Series(X.ravel()))
 
 
 def test_none_of_those_libraries_is_imported():
