@@ -18,6 +18,8 @@ QUICK = (
     r"test_(class|pointwise)_losses\[.*-float32\]",
     r"test_losses.py::test_(weights|backward_pass)\[.*-(cross_entropy|mse_loss)\]",
     "test_images_and_volumes",
+    r"test_confusion.py::test_logits\[.*21, 17",
+    "test_fused_loss.py::test_(by_axis|errors|the_branch)",
     r"test_token_stats\[.*\{\}",
     "test_linear.py::test_reductions_and_options",
     "test_linear_token_stats",

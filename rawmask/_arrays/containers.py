@@ -3,13 +3,19 @@
 They are recognised by their attributes, so none of those libraries is imported.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rawmask._arrays.errors import ShapeError, warn
+
+if TYPE_CHECKING:
+    from pandas import Index
+    from xarray import DataArray
 
 Split = tuple[np.ndarray, np.ndarray | None]  # the numbers, and True where one is missing
 _PLAIN = (int, float, np.generic)
@@ -87,7 +93,7 @@ def check_labelled_axes(values: Mapping[str, Any]) -> None:
                 )
 
 
-def _check_xarrays(first: str, ours: Any, name: str, theirs: Any) -> None:
+def _check_xarrays(first: str, ours: DataArray, name: str, theirs: DataArray) -> None:
     shared = [dim for dim in ours.dims if dim in theirs.dims]
     places = [[x.dims.index(dim) for dim in shared] for x in (ours, theirs)]
     if places[1] != (places[0] if ours.ndim == theirs.ndim else sorted(places[1])):
@@ -108,7 +114,7 @@ def _check_xarrays(first: str, ours: Any, name: str, theirs: Any) -> None:
             )
 
 
-def _is_reordered(a: Any, b: Any) -> bool:
+def _is_reordered(a: Index, b: Index) -> bool:
     if (len(a), a.nlevels) != (len(b), b.nlevels) or a.equals(b):
         return False
     if a.nlevels > 1 and a.names != b.names and set(a.names) == set(b.names):
@@ -116,7 +122,7 @@ def _is_reordered(a: Any, b: Any) -> bool:
     return a.isin(b).all() and b.isin(a).all()
 
 
-def _direction(index: Any) -> int:
+def _direction(index: Index) -> int:
     return (index.is_monotonic_increasing - index.is_monotonic_decreasing) * (
         index.dtype.kind in "fiuMm"
     )

@@ -20,8 +20,8 @@ _known: weakref.WeakValueDictionary[object, Expression] = weakref.WeakValueDicti
 _births = itertools.count()
 
 
-def _binary(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def method(a: object, b: object) -> Any:
+def _binary(name: str) -> tuple[Callable[..., Any], Callable[..., Expression]]:
+    def method(a: object, b: object) -> Expression:
         is_deferred = any(hasattr(x, "value") for x in (a, b))  # to a Variable or a Gradient
         return NotImplemented if is_deferred else apply(name, a, b)
 
@@ -38,7 +38,7 @@ def _refusal(advice: str) -> Callable[..., NoReturn]:
 class Expression:
     """Equal expressions are one object, so each is computed once."""
 
-    namespace: ClassVar[Any]
+    namespace: ClassVar[SimpleNamespace]
     shape, ndim, size = (), 0, 1
     __array_ufunc__ = None
     __hash__ = object.__hash__
@@ -92,7 +92,7 @@ def symbol(name: str) -> Expression:
     return _interned(name)
 
 
-def lifted(x: Any) -> Expression:
+def lifted(x: object) -> Expression:
     if isinstance(x, Expression):
         return x
     x = x[()] if isinstance(x, np.ndarray) else x
@@ -162,7 +162,7 @@ class Gradient:
     So a NaN in the branch of `where` that is not taken goes nowhere.
     """
 
-    namespace: ClassVar[Any]
+    namespace: ClassVar[SimpleNamespace]
     shape, dtype = (), np.dtype(float)
 
     def __init__(self, value: Expression, reached: Expression = TRUE) -> None:
@@ -193,7 +193,7 @@ class Gradient:
     __rmul__ = __mul__
 
 
-def _where(condition: Expression, a: Any, b: Any) -> Expression | Gradient:
+def _where(condition: Expression, a: object, b: object) -> Expression | Gradient:
     """In a pullback, a branch that is no Gradient is 0."""
     if isinstance(a, Gradient) and isinstance(b, Gradient):
         parts = zip((a.value, a.reached), (b.value, b.reached), strict=True)
@@ -205,7 +205,7 @@ def _where(condition: Expression, a: Any, b: Any) -> Expression | Gradient:
     return apply("where", condition, a, b)
 
 
-def _extreme(loses: Callable[[Any, Any], Expression]) -> Callable[[Any, Any], Expression]:
+def _extreme(loses: Callable[..., Expression]) -> Callable[..., Expression]:
     return lambda a, b: apply("where", loses(lifted(a), b) | (lifted(b) != b), b, a)
 
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from rawmask._autodiff.tape import Node
 
 
+Function = Callable[..., object]
+Keywords = dict[str, object]
 Operator = Callable[["Variable", ArrayLike], "Variable"]
 # NumPy and CuPy turn `array + variable` into a ufunc. These are the variable's methods for it.
 _REFLECTED = {
@@ -185,13 +187,17 @@ class Variable:
             raise TypeError("This value is on the GPU. Use float(), or .value, which stays there.")
         return np.array(value, dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **options: object
+    ) -> object:
         name = ufunc.__name__
         if name in _REFLECTED and method == "__call__" and not options and inputs[1] is self:
             return getattr(self, f"__{_REFLECTED[name]}__")(inputs[0])
         return _on_values(getattr(ufunc, method), f"The ufunc {name}", inputs, options)
 
-    def __array_function__(self, function: Any, _: object, inputs: Any, options: Any) -> Any:
+    def __array_function__(
+        self, function: Function, _: object, inputs: Sequence[object], options: Keywords
+    ) -> object:
         return _on_values(function, f"numpy.{function.__name__}", inputs, options)
 
     def __bool__(self) -> bool:
@@ -211,7 +217,9 @@ def _unwatched(x: Any, action: str) -> Any:
     return type(x)(_unwatched(y, action) for y in x) if type(x) in (list, tuple) else value_of(x)
 
 
-def _on_values(function: Any, action: str, inputs: Any, options: dict[str, Any]) -> Any:
+def _on_values(
+    function: Function, action: str, inputs: Sequence[object], options: Keywords
+) -> object:
     keywords = {name: _unwatched(x, action) for name, x in options.items()}
     return function(*_unwatched(tuple(inputs), action), **keywords)
 

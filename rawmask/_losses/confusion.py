@@ -85,12 +85,12 @@ class Confusion:
         """NumPy, CuPy or PyTorch."""
         return namespace(self.matrix) if on_device(self.matrix) else library_of(self.matrix)
 
-    def _ratio(self, a: Any, b: Any) -> Any:
+    def _ratio(self, a: Array, b: Array) -> Array:
         xp = self._xp
         divisor = xp.where((b != 0) & (self.invalid == 0), self._floats(b), math.nan)
         return xp.asarray(self._floats(a) / divisor)
 
-    def _floats(self, counts: Any) -> Any:
+    def _floats(self, counts: Array) -> Array:
         return self._xp.asarray(counts, dtype=float)
 
     def _by_class(self, false_positives: float, false_negatives: float) -> Array:
@@ -102,10 +102,10 @@ class Confusion:
                 ratios[ignored] = math.nan
             return ratios
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"format": 1, **vars(self)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         if (format := state.pop("format")) != 1:
             raise ValueError(f"This Confusion has format {format}: upgrade rawmask to open it.")
         vars(self).update(state)

@@ -89,8 +89,8 @@ def check(name, arguments, options, *extra, expected=None):
 
 def test_it_knows_every_loss():
     assert set(NAMES) == {
-        x for x in rm.__all__ if re.search("entropy|_loss|_div|_stats|_mean", x)
-    } - {"pointwise_loss"}
+        x for x in rm.__all__ if re.search("entropy|_loss|_div|_stats|_mean|_matrix", x)
+    } - {"pointwise_loss", "fused_loss"}
 
 
 @each(LOSSES)

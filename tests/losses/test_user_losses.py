@@ -133,7 +133,7 @@ def test_the_exp_of_a_new_formula_is_right_everywhere(compiled_by_numba, monkeyp
     entry = Formula("poisson_loss", "pointwise", "poisson")
     x = np.array([-800, -100, -3, 0, 2.5, 80, 88.5, 100, 700, 800, np.inf, np.nan], dtype)
     found = compiled_by_numba.run(
-        lambda x, y, **options: evaluate.run(entry, options, input=x, target=y),
+        lambda x, y, **options: evaluate.run(entry, {"input": x, "target": y, "options": options}),
         x,
         np.zeros_like(x),
         reduction="none",

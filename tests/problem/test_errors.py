@@ -80,8 +80,8 @@ REFUSALS = [
     (TypeError, "input is NoneType", lambda: rm.mse_loss(None, X)),
     (
         TypeError,
-        r"mask=~np.ma.getmaskarray\(target\)",
-        lambda: rm.mse_loss(X, np.ma.masked_equal(X, 1)),
+        "input has missing values",
+        lambda: rm.kl_divergence(np.ma.masked_array(X, True), X),
     ),
     (TypeError, "unknown option 'masks'. Did you mean mask", lambda: rm.mse_loss(X, X, masks=X)),
     (TypeError, "unknown option 'ignore_index'", lambda: rm.mse_loss(X, X, ignore_index=1)),

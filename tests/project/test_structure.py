@@ -105,7 +105,7 @@ def test_the_cache_key_covers_all_that_is_compiled(target):
         if "numba_cuda" in module and not EMULATED:
             continue
         value = pkgutil.resolve_name(name)
-        source = Path(inspect.getfile(value if inspect.ismodule(value) else sys.modules[module]))
+        source = Path(inspect.getfile(sys.modules.get(name) or sys.modules[module]))
         is_data = not (callable(value) or isinstance(value, UnionType))
         has_compiled_code = re.search(COMPILING, source.read_text("utf-8"), re.MULTILINE)
         if (

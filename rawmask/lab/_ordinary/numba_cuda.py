@@ -123,7 +123,7 @@ def _flattened(value: Any, kind: types.Type) -> list[np.ndarray]:
     return [np.array(value).astype("u1" if kind == types.boolean else str(kind))]
 
 
-def _type_of(value: Any) -> types.Type:
+def _type_of(value: object) -> types.Type:
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_type_of(x) for x in value])
     return numba.typeof(value.host if isinstance(value, BaseArray) else value)
