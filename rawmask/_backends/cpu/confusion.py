@@ -4,7 +4,7 @@ from numba import float64, int32, int64
 
 from rawmask._backends.cpu.intrinsics import choose, fill, larger
 from rawmask._backends.cpu.scratch import scratch
-from rawmask._backends.cpu.tiles import SPARE, TILE, read_float64, read_reals
+from rawmask._backends.cpu.tiles import PART, SPARE, TILE, fetch_ahead, read_float64, read_reals
 from rawmask._backends.jit import inline
 from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import advanced, atomic_add, local_array, pointer
@@ -21,14 +21,18 @@ SHORTEST_ROW = 16  # that is worth vectors along it
 def _across_rows(call: CallRecord, start: int, count: int, out: Pointer, storage: Storage) -> None:
     """The vectors run over the positions, one class at a time, which suits an image."""
     best, spare = local_array(storage.real, TILE), local_array(float64, SPARE)
+    first, step = locate(call.input, start), call.input.step
     fill(best, count, -INFINITY)
     fill(out, count, 0)
     for j in range(call.classes):
-        logits = read_reals(call.input, j * call.input.step, start, count, spare, storage)
-        for i in range(count):
-            x, top = logits[i], best[i]  # a NaN stays on top, because nothing is greater
-            out[i] = choose(x != x, int32(BAD), choose(x > top, int32(j), out[i]))
-            best[i] = choose((x > top) | (x != x), x, top)
+        logits = read_reals(call.input, j * step, start, count, spare, storage)
+        following = first + (j + 1) * step if j + 1 < call.classes else first + TILE * storage.size
+        for part in range(0, count, PART):
+            fetch_ahead(following + part * storage.size, PART * storage.size)
+            for i in range(part, min(part + PART, count)):
+                x, top = logits[i], best[i]  # a NaN stays on top, because nothing is greater
+                out[i] = choose(x != x, int32(BAD), choose(x > top, int32(j), out[i]))
+                best[i] = choose((x > top) | (x != x), x, top)
 
 
 @inline
