@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -46,7 +46,7 @@ class Confusion:
     matrix: Array
     count: Array
     invalid: Array
-    _ignored: tuple[int, ...] = ()
+    _ignored: tuple[int, ...] = field(default=(), repr=False)
 
     @property
     def precision(self) -> Array:

@@ -143,3 +143,16 @@ def test_a_stored_loss_of_format_1_opens():
 def test_an_empty_mean_keeps_the_sign_of_its_zero(backend):
     x = np.ones(3, np.float32)
     assert np.signbit(backend.run("mse_loss", x, x, mask=x == 0, empty=-0.0).value)
+
+
+def test_losses_of_format_2_open_and_merge_with_new_ones():
+    stored = pickle.loads((Path(__file__).parent / "data" / "loss_format_2.pickle").read_bytes())
+    x, y = np.sin(np.arange(12.0)).reshape(4, 3), np.array([0, 2, -100, 1])
+    again = (
+        rm.dice_loss(x, y, cross_entropy_weight=0.5),
+        rm.sigmoid_dice_loss(x, x > 0),
+        rm.mse_loss(x, x * 2, by_axis=1),
+    )
+    for old, new in zip(stored, again, strict=True):
+        np.testing.assert_allclose(old.value, new.value, 1e-12)
+        np.testing.assert_allclose(rm.merge([old, new]).value, rm.merge([new, new]).value, 1e-12)
