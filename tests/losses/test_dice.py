@@ -1,7 +1,6 @@
 """Dice and Tversky, against the textbook's one-hot form on the kept positions, in float64."""
 
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import pytest
 import rawmask as rm
 from tests import backends
 from tests.emulator import T4
+from tests.memory import extra_bytes
 from tests.table import BFLOAT16, spoiled
 
 NAMES = ["dice_loss", "sigmoid_dice_loss"]
@@ -233,12 +233,7 @@ def test_two_reads_and_one_write(emulated, rng, name, axis):
 @each_name
 def test_a_few_bytes_a_position(rng, name):
     x, y, mask = sample(rng, name, (2, 21, 128, 128))
-    getattr(rm, name)(x, y, axis=1, grad_out=x.copy())
-    tracemalloc.start()
-    getattr(rm, name)(x, y, axis=1, mask=mask, grad_out=x)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 6 * y.size
+    assert extra_bytes(lambda: getattr(rm, name)(x, y, axis=1, mask=mask, grad_out=x)) < 6 * y.size
 
 
 @pytest.mark.parametrize("ignore_index", [0, (3, 0, 255)])

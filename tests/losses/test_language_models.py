@@ -1,7 +1,5 @@
 """`token_stats`, `distillation_loss`, their linear forms, `nll_loss` and `next_token_labels`."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -10,6 +8,7 @@ from rawmask._losses import projection
 from tests import backends
 from tests.losses.test_logit_options import SHAPES
 from tests.losses.test_losses import check_masked
+from tests.memory import extra_bytes
 from tests.reference import check, compute, log_softmax, transformed
 from tests.table import BFLOAT16, CROSS_ENTROPY, DISTILLATION, Row, spoiled
 
@@ -194,13 +193,8 @@ def test_the_linear_forms_scratch_does_not_grow_with_the_rows(monkeypatch, name)
     def peak(rows):
         x, weight = np.ones((rows, 2), np.float32), np.ones((4096, 2), np.float32)
         rest = [np.zeros(rows, int)] if "stats" in name else [x, weight]
-        tracemalloc.start()
-        getattr(rm, name)(x, weight, *rest)
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
+        return extra_bytes(lambda: getattr(rm, name)(x, weight, *rest))
 
-    peak(1)
     assert peak(4096) - peak(1024) < 3072 * 200  # a row of logits has 16,384 bytes
 
 

@@ -8,7 +8,7 @@ import pytest
 import rawmask as rm
 from rawmask._losses import projection as _projection
 from rawmask._losses.layer import Layer
-from tests.problem.test_layouts import extra_bytes
+from tests.memory import extra_bytes
 from tests.table import BFLOAT16
 
 CLASSES = 130

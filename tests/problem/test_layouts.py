@@ -1,11 +1,10 @@
 """Any strides, byte order and alignment; 0-d and empty arrays; and `grad_out`."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import rawmask as rm
+from tests.memory import extra_bytes
 from tests.reference import assert_agrees, check, compute
 from tests.table import BFLOAT16, CROSS_ENTROPY, KL, LOSSES, MSE, each
 
@@ -169,16 +168,6 @@ def test_any_other_overlap_is_refused(place):
     assert (place.numpy(memory) == 1).all()
     between = memory.reshape(2, 6)[:, :2]  # surrounds this grad_out without touching it
     assert float(rm.mse_loss(between, other, grad_out=memory[2:6].reshape(2, 2))) == 0
-
-
-def extra_bytes(call):
-    call()
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_common_layouts_and_broadcast_masks_are_not_copied():
