@@ -120,16 +120,19 @@ def as_arrays(
     return arrays
 
 
-def are_in_one_place(first: DeviceArray, values: Iterable[DeviceArray]) -> bool:
-    """Are these plain arrays that lie where `first` does? Then `as_arrays` has nothing to do."""
-    kind = type(first)
-    if kind is not np.ndarray and not on_device(first):
-        return False
-    gpu = None if kind is np.ndarray else first.data.device_id
+def common_type(values: Iterable[DeviceArray]) -> type | None:
+    """Their type, if they are plain arrays in one place. Then `as_arrays` has nothing to do."""
+    kind = gpu = None
     for value in values:
-        if type(value) is not kind or (gpu is not None and value.data.device_id != gpu):
-            return False
-    return True
+        if kind is None:
+            kind = type(value)
+            if kind is not np.ndarray:
+                if not on_device(value):
+                    return None
+                gpu = value.data.device_id
+        elif type(value) is not kind or (gpu is not None and value.data.device_id != gpu):
+            return None
+    return kind
 
 
 def _place(array: Array) -> str:

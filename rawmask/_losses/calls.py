@@ -9,7 +9,7 @@ from rawmask._arrays.containers import check_labelled_axes
 from rawmask._arrays.device import Array, get_device
 from rawmask._arrays.errors import ARGUMENT_ERRORS, Message, named, warn
 from rawmask._arrays.foreign import Loan
-from rawmask._arrays.placement import are_in_one_place, as_arrays, is_literal
+from rawmask._arrays.placement import as_arrays, common_type, is_literal
 from rawmask._autodiff.variable import Variable
 from rawmask._backends import Backend, choose_backend
 from rawmask._losses.missing import mask_missing
@@ -27,8 +27,17 @@ def gather(
     loans: dict[str, Loan] | None = None,
 ) -> tuple[dict[str, Array], Settings, Library]:
     """A call's arrays, all in one place; its other options; and whose arrays those are."""
-    values: dict[str, Any] = dict(operands)
+    values: dict[str, Any] = {**operands}
     settings = check_options(options, known, values, task.formula.keywords)
+    if not (kind := common_type(values.values())):
+        _unwrap_variables(task, values)
+        if not (kind := common_type(values.values())):
+            values = _converted(task, values, settings, loans)
+            kind = type(next(iter(values.values())))
+    return values, settings, NUMPY if kind is np.ndarray else cupy_library(get_device())
+
+
+def _unwrap_variables(task: Task, values: dict[str, Any]) -> None:
     for name, value in values.items():
         if isinstance(value, Variable):
             if value._node and name not in ("input", "mask", task.formula.second_input):
@@ -36,15 +45,19 @@ def gather(
                     f"{name} is watched, but a loss has no gradient for it. Pass {name}.value."
                 )
             values[name] = value.value
-    if not are_in_one_place(first := next(iter(values.values())), values.values()):
-        if "grad_out" in values and is_literal(values["grad_out"]):
-            raise TypeError(f"grad_out is {type(values['grad_out']).__name__}; expected an array.")
-        check_labelled_axes(values)
-        missing: dict[str, np.ndarray] = {}
-        values = as_arrays(values, settings.backend not in (None, "cpu"), loans, missing)
-        mask_missing(task, values, missing)
-        first = next(iter(values.values()))
-    return values, settings, NUMPY if type(first) is np.ndarray else cupy_library(get_device())
+
+
+def _converted(
+    task: Task, values: dict[str, Any], settings: Settings, loans: dict[str, Loan] | None
+) -> dict[str, Array]:
+    """Lists, tensors and containers as arrays in one place, with their missing values masked."""
+    if "grad_out" in values and is_literal(values["grad_out"]):
+        raise TypeError(f"grad_out is {type(values['grad_out']).__name__}; expected an array.")
+    check_labelled_axes(values)
+    missing: dict[str, np.ndarray] = {}
+    arrays = as_arrays(values, settings.backend not in (None, "cpu"), loans, missing)
+    mask_missing(task, arrays, missing)
+    return arrays
 
 
 def start(
@@ -57,7 +70,7 @@ def start(
     except ARGUMENT_ERRORS as error:
         raise named(name, error) from None
     warning = call.problem.warning
-    if settings.reduction == "sequence_mean" and "sample_weight" in arrays and library.is_on_host:
+    if "sample_weight" in arrays and settings.reduction == "sequence_mean" and library.is_on_host:
         cancels = not warning and _weighs_only_sequences(library.view(arrays["sample_weight"]))
         warning = WEIGHT_CANCELS if cancels else warning
     if warning:

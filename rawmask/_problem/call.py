@@ -168,7 +168,7 @@ def describe(task: Task, reduction: str, *arrays: Spec) -> Described:
         layouts.append((name, layout))
     warning = _warning(task.formula, classes, reduction, length, arrays)
     gradient_order = order
-    if axis is not None:
+    if axis is not None and (order or axis < len(positions)):  # else C order serves
         is_by_row = classes > 1 and inner > 1 and layouts[0][1].has_contiguous_rows
         gradient_order, inner = _with_classes(input, axis, order, is_by_row)
     sizes = classes, inner, indices, run
@@ -220,8 +220,8 @@ def _checked(
     positions = without(input, axis)
     if name == "target" and task.formula.has_labels:
         assert axis is not None
-        if not task.ignores_nan:
-            _check_label_dtype(shape, dtype, input)
+        if dtype not in INTEGERS and not task.ignores_nan:
+            _refuse_label_dtype(shape, dtype, input)
         shapes.check_labels(input, shape, axis)
     elif name in ("target", "gradient"):
         shapes.check_same(input, shape, "teacher" if task.formula.pairing else "target")
@@ -255,9 +255,8 @@ def _checked(
     return None
 
 
-def _check_label_dtype(shape: Shape, dtype: DType, input: Shape) -> None:
-    # NumPy makes an empty list float.
-    if dtype not in INTEGERS and not (0 in shape and shape != input):
+def _refuse_label_dtype(shape: Shape, dtype: DType, input: Shape) -> None:
+    if 0 not in shape or shape == input:  # NumPy makes an empty list float
         raise TypeError(
             f"target has dtype {dtype}; expected integer labels. Convert them to "
             "int64, pass ignore_index=nan if NaN marks a missing one, or use soft_cross_entropy "

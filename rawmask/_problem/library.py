@@ -23,20 +23,20 @@ Allocate = Callable[[Shape, DType], Array]
 def _specs(arrays: dict[str, DeviceArray]) -> list[Spec]:
     specs = []
     for name, array in arrays.items():
-        alignment = _alignment(spec := (name, array.shape, array.strides, array.dtype))
+        strides, dtype = array.strides, array.dtype
+        alignment = _alignment(name, strides, dtype)
         if not alignment or (type(array) is not np.ndarray and array.data.ptr % alignment):
             arrays[name] = array = loadable(name, array)
-            spec = name, array.shape, array.strides, array.dtype
-        specs.append(spec)
+            strides, dtype = array.strides, array.dtype
+        specs.append((name, array.shape, strides, dtype))
     return specs
 
 
 @functools.lru_cache(maxsize=1024)
-def _alignment(spec: Spec) -> int:
+def _alignment(name: str, strides: Shape, dtype: DType) -> int:
     """What a GPU array's address must be a multiple of; 0 if the array may need a copy anyway."""
-    name, shape, strides, dtype = spec
     size = _readable_size(dtype, name != "input")
-    return size if size and len(shape) <= MAX_AXES and not math.gcd(*strides) % size else 0
+    return size if size and len(strides) <= MAX_AXES and not math.gcd(*strides) % size else 0
 
 
 @dataclass(frozen=True, slots=True)

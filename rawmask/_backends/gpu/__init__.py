@@ -51,10 +51,9 @@ class GpuBackend:
         properties = device.properties()
         allocate_saved(call, labels=True, rows=False)
         call.record[_IN_VECTORS] = counts_in_vectors(call.problem, _is_aligned(call))
-        blocks, piece_words = _plan_counting(call, properties)
-        _attach_scratch(call, blocks, piece_words)
+        grid = _prepare_counting(call, properties, later_blocks=0)
         program = self.compiler(COUNT, properties.architecture)
-        device.launch(program, (blocks, 32 * COUNTING_WARPS, 0), (as_argument(call.record),))
+        device.launch(program, grid, (as_argument(call.record),))
 
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
         device = get_device()
@@ -116,7 +115,8 @@ class GpuBackend:
             size >= TILE_ROWS,
             split_rows,
         )
-        blocks = min(-(-size * pieces // per_block), max_blocks) or 1
+        blocks = -(-size * pieces // per_block)
+        blocks = (blocks if blocks < max_blocks else max_blocks) or 1  # faster than `min`
         arguments, architecture = (as_argument(call.record),), properties.architecture
         if pass_ != "backward":
             record[_VALUE] = record[_VALUE] or record[_SUMMARY]
@@ -125,9 +125,7 @@ class GpuBackend:
                 and problem.reduction == "mean"
                 and not (call.has_denominator or problem.keeps_all)
             ):
-                counting_blocks, piece_words = _plan_counting(call, properties)
-                _attach_scratch(call, max(blocks, counting_blocks), piece_words)
-                grid = counting_blocks, 32 * COUNTING_WARPS, 0
+                grid = _prepare_counting(call, properties, blocks)
                 device.launch(self.compiler(COUNT, architecture), grid, arguments)
             else:
                 _attach_scratch(call, blocks, split_rows * pieces * STATISTICS_FIELDS)
@@ -154,18 +152,21 @@ def _attach_scratch(call: Call, blocks: int, piece_words: int) -> None:
     """One allocation: the ticket, each block's partial sums, and the pieces' results."""
     record, partial_words = call.record, blocks * PARTIAL_WORDS
     call.scratch = scratch = call.library.empty((1 + partial_words + piece_words,), FLOAT64)
-    record[_TICKET] = call.library.address_of(scratch)
-    record[_PARTIALS] = record[_TICKET] + 8
-    record[_PIECE_RESULTS] = record[_PARTIALS] + 8 * partial_words
+    record[_TICKET] = address = call.library.address_of(scratch)
+    record[_PARTIALS] = address + 8
+    record[_PIECE_RESULTS] = address + 8 * (1 + partial_words)
 
 
-def _plan_counting(call: Call, properties: Properties) -> tuple[int, int]:
-    """Returns the blocks, and the words for the results of the sequences' pieces."""
+def _prepare_counting(
+    call: Call, properties: Properties, later_blocks: int
+) -> tuple[int, int, int]:
+    """Returns its grid. The scratch also serves the next launch, which has `later_blocks`."""
     record = call.record
     blocks, piece_words, record[_IN_VECTORS], record[_PIECES], record[_PIECE_LENGTH] = (
         _divide_counting(call.size, call.sequences, record[_IN_VECTORS], properties.multiprocessors)
     )
-    return blocks, piece_words
+    _attach_scratch(call, blocks if blocks > later_blocks else later_blocks, piece_words)
+    return blocks, 32 * COUNTING_WARPS, 0
 
 
 @functools.lru_cache(maxsize=512)
