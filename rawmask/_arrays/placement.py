@@ -122,15 +122,13 @@ def as_arrays(
 
 def common_type(values: Iterable[DeviceArray]) -> type | None:
     """Their type, if they are plain arrays in one place. Then `as_arrays` has nothing to do."""
-    kind = gpu = None
-    for value in values:
-        if kind is None:
-            kind = type(value)
-            if kind is not np.ndarray:
-                if not on_device(value):
-                    return None
-                gpu = value.data.device_id
-        elif type(value) is not kind or (gpu is not None and value.data.device_id != gpu):
+    first, *rest = values
+    kind = type(first)
+    if kind is not np.ndarray and not on_device(first):
+        return None
+    gpu = None if kind is np.ndarray else first.data.device_id
+    for value in rest:
+        if type(value) is not kind or (gpu is not None and value.data.device_id != gpu):
             return None
     return kind
 

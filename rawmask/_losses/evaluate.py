@@ -51,7 +51,7 @@ def run(formula: str | Formula, arguments: dict[str, Any]) -> Loss:
     options = arguments.pop("options")
     task, operands = split(formula, arguments)
     inputs: tuple[Any, ...] = operands["input"], operands.get(formula.second_input or "")
-    first, second = is_watched(inputs[0]), inputs[1] is not None and is_watched(inputs[1])
+    first, second = is_watched(inputs[0]), is_watched(inputs[1])
     loans: dict[str, Loan] = {}
     try:
         arrays, settings, library = gather(task, operands, options, ALL_OPTIONS, loans)
@@ -77,8 +77,8 @@ def run(formula: str | Formula, arguments: dict[str, Any]) -> Loss:
         loss = compute(call, backend, watched, second)
     if settings.grad:
         loss.grad = _deliver(arrays["gradient"], grad_out, input_dtype)
-    for name in loans:
-        loans[name].give_back(is_done=not watched and name != "grad_out")
+    for name, loan in loans.items():
+        loan.give_back(is_done=not watched and name != "grad_out")
     return loss
 
 

@@ -220,8 +220,7 @@ def _checked(
     positions = without(input, axis)
     if name == "target" and task.formula.has_labels:
         assert axis is not None
-        if dtype not in INTEGERS and not task.ignores_nan:
-            _refuse_label_dtype(shape, dtype, input)
+        _check_label_dtype(task, shape, dtype, input)
         shapes.check_labels(input, shape, axis)
     elif name in ("target", "gradient"):
         shapes.check_same(input, shape, "teacher" if task.formula.pairing else "target")
@@ -255,8 +254,9 @@ def _checked(
     return None
 
 
-def _refuse_label_dtype(shape: Shape, dtype: DType, input: Shape) -> None:
-    if 0 not in shape or shape == input:  # NumPy makes an empty list float
+def _check_label_dtype(task: Task, shape: Shape, dtype: DType, input: Shape) -> None:
+    # NumPy makes an empty list float.
+    if dtype not in INTEGERS and not task.ignores_nan and not (0 in shape and shape != input):
         raise TypeError(
             f"target has dtype {dtype}; expected integer labels. Convert them to "
             "int64, pass ignore_index=nan if NaN marks a missing one, or use soft_cross_entropy "
