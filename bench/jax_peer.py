@@ -52,10 +52,8 @@ def contenders(case: Case, data: Data, on_gpu: bool) -> Iterator[Contender]:
         mean = jnp.where(mask, losses, 0).sum() / mask.sum()
         if case.loss != "dice_loss":
             return mean
-        p, one_hot = (
-            jax.nn.softmax(x, 1) * mask[:, None],
-            jax.nn.one_hot(target, x.shape[1], axis=1),
-        )
+        p = jax.nn.softmax(x, 1) * mask[:, None]
+        one_hot = jax.nn.one_hot(target, x.shape[1], axis=1)
         return (
             mean
             + 1

@@ -113,10 +113,8 @@ def documented(
         signature, name = inspect.signature(function), like or function.__name__
         parameters = [x for x in signature.parameters.values() if x.kind != x.VAR_KEYWORD]
         for option, hint in getattr(options, "__annotations__", {}).items():
-            default, hint = (
-                (_DEFAULTS | {"empty": empty}).get(option),
-                getattr(hint, "__forward_arg__", hint),
-            )
+            default = (_DEFAULTS | {"empty": empty}).get(option)
+            hint = getattr(hint, "__forward_arg__", hint)
             kind = inspect.Parameter.KEYWORD_ONLY
             parameters.append(inspect.Parameter(option, kind, default=default, annotation=hint))
         vars(function)["__signature__"] = signature.replace(parameters=parameters)

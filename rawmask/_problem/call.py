@@ -315,10 +315,8 @@ def _problem(
     # The kernels first add a table up, and take its means afterwards.
     kind, call = task.table, np.zeros((), CALL)
     table = kind.of(formula.has_labels, task.parameters, task.sentinels, indices) if kind else None
-    per_sample, call["table_mean"] = (
-        bool(table) and reduction == "sequence_mean",
-        reduction == "mean",
-    )
+    per_sample = bool(table) and reduction == "sequence_mean"
+    call["table_mean"] = reduction == "mean"
     reduction = "sum" if table else reduction
     call["indices"], call["index_run"] = indices, index_run
     call["classes"], call["has_labels"] = classes, formula.has_labels

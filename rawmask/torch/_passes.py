@@ -53,10 +53,8 @@ class LossOnTensors:
         self.name, self.arguments, formula = name, arguments, FORMULAS[name]
         options = _options(arguments, () if has_denominator else None)
         try:
-            self.task, self.settings = (
-                task_for(formula, arguments),
-                check_options(options, _OPTIONS, {}),
-            )
+            self.task = task_for(formula, arguments)
+            self.settings = check_options(options, _OPTIONS, {})
             if formula.is_soft and arguments.get("label_smoothing"):
                 smoothing = PARAMETERS["label_smoothing"].checked(arguments["label_smoothing"])
                 self.task = self.task._replace(parameters=(smoothing,))

@@ -66,10 +66,8 @@ class _Sharding:
         shape = list(values.shape)
         if self.of_rows is not None:
             shape[axis] = rows
-        whole, placements = (
-            torch.empty(shape, device="meta"),
-            self.placements({self.of_rows: Shard(axis)}),
-        )
+        whole = torch.empty(shape, device="meta")
+        placements = self.placements({self.of_rows: Shard(axis)})
         return DTensor.from_local(
             values.contiguous(), self.mesh, placements, shape=whole.shape, stride=whole.stride()
         )

@@ -122,10 +122,8 @@ def _weigh_results(tile: Tile, weights: Pointer, grad_factors: Pointer, scale: f
     """Apply the weights to the losses and their gradients. Returns the losses' sum."""
     state, total = tile.state, 0.0
     for i in range(tile.length):
-        term, grad_factor = (
-            weights[i] * state[LOSS + i],
-            type(state[PER_TERM])(grad_factors[i] * scale),
-        )
+        term = weights[i] * state[LOSS + i]
+        grad_factor = type(state[PER_TERM])(grad_factors[i] * scale)
         state[LOSS + i] = term = term if tile.labels[i] >= 0 else 0.0
         total = add_in_any_order(total, term)
         state[PER_TERM + i] *= grad_factor

@@ -60,10 +60,8 @@ def chunk_range(call: CallRecord, chunk: int) -> tuple[int, int, int]:
 @interleaved
 def _normalise(count: int, state: Pointer) -> None:
     for i in range(min(count, TILE)):
-        own, others = (
-            exp_nonpositive(state[LABEL_LOGIT + i] - state[MAXIMUM + i]),
-            state[OTHERS + i],
-        )
+        own = exp_nonpositive(state[LABEL_LOGIT + i] - state[MAXIMUM + i])
+        others = state[OTHERS + i]
         state[PER_TERM + i] = reciprocal = ONE / (others + own)
         state[P + i], state[Q + i] = own * reciprocal, others * reciprocal
         state[EXCESS + i] = others + (own - ONE)

@@ -43,11 +43,9 @@ def sigmoid_dice(
     call: CallRecord, first: int, last: int, formula: Traits, storage: Storage
 ) -> None:
     real, element, zero = storage.real, storage.element, storage.real(0)
-    states, weights, tile = (
-        local_array(uint8, TILE),
-        local_array(float64, TILE),
-        scratch(call, real, 0),
-    )
+    states = local_array(uint8, TILE)
+    weights = local_array(float64, TILE)
+    tile = scratch(call, real, 0)
     spare_inputs, spare_targets = local_array(element, TILE), local_array(float64, SPARE)
     fill(weights, TILE, 1.0)
     for chunk in range(first, last):
@@ -59,12 +57,10 @@ def sigmoid_dice(
             inputs = pointer(gather(call.input, 0, start, count, spare_inputs), element)
             targets = read_reals(call.target, 0, start, count, spare_targets, storage)
             for i in range(count):  # a masked element becomes zeros, with a weight of 0
-                x, y, weight, is_kept = (
-                    storage.widen(inputs[i]),
-                    targets[i],
-                    real(weights[i]),
-                    states[i] == KEPT,
-                )
+                x = storage.widen(inputs[i])
+                y = targets[i]
+                weight = real(weights[i])
+                is_kept = states[i] == KEPT
                 tile[X + i], tile[Y + i] = x if is_kept else zero, y if is_kept else zero
                 tile[WEIGHT + i] = weight if is_kept else zero
 

@@ -235,10 +235,8 @@ class _Planner:
             or (is_short and pixels * self.row_bytes > settings["cache_bytes"])
         ):
             pixels //= 2
-        cache_bytes, threads = (
-            pixels * self.row_bytes * (is_short and self.caches),
-            settings["threads"],
-        )
+        cache_bytes = pixels * self.row_bytes * (is_short and self.caches)
+        threads = settings["threads"]
         while threads * cache_bytes > self.shared_bytes:
             threads //= 2
         macros = {

@@ -25,11 +25,9 @@ def _fields(call: Call, is_gradient: bool = False) -> dict[str, int]:
 
 
 def _dice(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
-    problem, settings, room = (
-        call.problem,
-        SETTINGS["dice"],
-        device.shared_per_block - STATIC_SHARED,
-    )
+    problem = call.problem
+    settings = SETTINGS["dice"]
+    room = device.shared_per_block - STATIC_SHARED
     classes, size, threads = problem.classes, problem.real.itemsize, settings["threads"]
     group = min(power_of_two(divide_up(threads * classes * size, settings["tile_bytes"])), WARP)
     # An odd multiple of the group, so that a warp's lanes meet different banks of shared memory.

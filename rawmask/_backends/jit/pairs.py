@@ -82,11 +82,9 @@ def conclude(found: Moments, eps: Real, formula: Traits) -> tuple[Real, PairGrad
 def from_mixture(x: Real, y: Real, pair: PairGradient, beta: Real) -> tuple[Real, Real, Real]:
     """`s log(s / m)`, `t log(t / m)` and s. The logarithm of the larger over m serves both."""
     below_x, below_y = pair.top_x - x, pair.top_y - y
-    s, t, log_odds = (
-        pair.a * exp_nonpositive(-below_x),
-        pair.b * exp_nonpositive(-below_y),
-        below_x - below_y + pair.log_ratio,
-    )
+    s = pair.a * exp_nonpositive(-below_x)
+    t = pair.b * exp_nonpositive(-below_y)
+    log_odds = below_x - below_y + pair.log_ratio
     smaller, s_is_larger = exp_nonpositive(-abs(log_odds)), log_odds < ZERO
     excess = -log(ONE - beta + beta * smaller if s_is_larger else beta + (ONE - beta) * smaller)
     student = weighted(s, excess if s_is_larger else excess - log_odds)

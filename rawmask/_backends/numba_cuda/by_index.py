@@ -44,10 +44,8 @@ def _sum_by_index(
     `add_terms` returns the position's state, and this thread's states are counted.
     """
     indices, run, length, group = call.indices, call.index_run, call.sequence_length, call.group
-    items, groups = (
-        call.samples * call.pieces * indices,
-        quotient(cuda.blockDim.x, group),
-    )
+    items = call.samples * call.pieces * indices
+    groups = quotient(cuda.blockDim.x, group)
     sums, first, kept, invalid = local_array(float64, DICE_FIELDS), cuda.blockIdx.x * groups, 0, 0
     while first < items:
         item = first + quotient(cuda.threadIdx.x, group)

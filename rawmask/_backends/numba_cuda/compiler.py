@@ -83,11 +83,9 @@ def _toolkit() -> str:
 
 
 def _compile(kernel: Kernel, architecture: int, name: str) -> str:
-    loop, formula, gradient = (
-        _LOOPS[kernel.loop],
-        kernel.formula and bind(kernel.formula),
-        kernel.gradient,
-    )
+    loop = _LOOPS[kernel.loop]
+    formula = kernel.formula and bind(kernel.formula)
+    gradient = kernel.gradient
     storage = storage_for(kernel.dtype, architecture)
 
     def entry(call: CallRecord) -> None:

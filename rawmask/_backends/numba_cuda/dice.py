@@ -141,20 +141,16 @@ def _add_tile(call: CallRecord, sums: Pointer, storage: Storage) -> None:
 
 @inline
 def dice(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
-    n, length, thread, threads = (
-        call.classes,
-        call.sequence_length,
-        cuda.threadIdx.x,
-        cuda.blockDim.x,
-    )
+    n = call.classes
+    length = call.sequence_length
+    thread = cuda.threadIdx.x
+    threads = cuda.blockDim.x
     size, counted = DICE_FIELDS * n, Sums(0.0, 0.0, 0, 0)
     for part in range(cuda.blockIdx.x, call.samples * call.pieces, cuda.gridDim.x):
         sample = quotient(part, call.pieces)  # of which this part is a piece
         begin = sample * length + (part - sample * call.pieces) * call.chunk
-        end, table = (
-            min(begin + call.chunk, (sample + 1) * length),
-            call.piece_results + 8 * part * size,
-        )
+        end = min(begin + call.chunk, (sample + 1) * length)
+        table = call.piece_results + 8 * part * size
         on_chip = _terms_at(call, _pixels(call), storage)
         sums = pointer(on_chip if call.sums_on_chip else table, float64)
         for i in range(thread, 0 if gradient else size * call.slices, threads):

@@ -137,10 +137,8 @@ def pairs(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -
                     formulas.save_row(call, row, pair)
 
         if gradient and has_row:
-            out, grad_factor = (
-                locate(call.gradient, row),
-                row_grad_factor(call, row, real) if label >= 0 else otherwise,
-            )
+            out = locate(call.gradient, row)
+            grad_factor = row_grad_factor(call, row, real) if label >= 0 else otherwise
             for round in range(rounds):
                 keep_rolled()
                 value = otherwise

@@ -149,10 +149,8 @@ def _element(
             grad_factor = (
                 weight * scale * real_or(call.upstream, position, real(1)) if gradient else weight
             )
-            loss, grad = (
-                loss * (grad_factor if formula.second_gradient else weight),
-                grad * grad_factor,
-            )
+            loss = loss * (grad_factor if formula.second_gradient else weight)
+            grad = grad * grad_factor
         elif uncounted != 0:
             loss, grad, is_bad = real(NAN), real(NAN), True
     if gradient:
@@ -183,11 +181,9 @@ def _grid_sum(
         while terms < TERMS_PER_SUM and i < end:
             keep_rolled()
             own = term(call, i, grad_factor, formula, storage, gradient)
-            subtotal, kept, invalid = (
-                subtotal + own[0],
-                int32(kept + own[2]),
-                int32(invalid + own[3]),
-            )
+            subtotal = subtotal + own[0]
+            kept = int32(kept + own[2])
+            invalid = int32(invalid + own[3])
             if is_weighted:
                 weight += own[1]
             terms, i = int32(terms + 1), i + uint32(cuda.gridDim.x * cuda.blockDim.x)

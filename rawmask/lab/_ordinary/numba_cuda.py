@@ -133,10 +133,8 @@ def _configure(
     kernel: Any, grid: Any, block: Any, stream: object = 0, shared: int = 0
 ) -> Callable[..., None]:
     def launch(*arguments: Any) -> None:
-        gpu, placed = (
-            OrdinaryGpu.active,
-            [upload(x) if isinstance(x, np.ndarray) else x for x in arguments],
-        )
+        gpu = OrdinaryGpu.active
+        placed = [upload(x) if isinstance(x, np.ndarray) else x for x in arguments]
         signature = tuple(map(_type_of, placed))
         if declared := getattr(kernel, "declared", None):
             signature = _matching(kernel.py_func.__name__, signature, declared)

@@ -132,10 +132,8 @@ class _Function(Kernel):
 
     def _checked(self, index: int, argument: Any, parameter: Variable, declared: str) -> np.ndarray:
         value, is_float = as_parameter(argument), parameter.type[0] == "f"
-        is_array, is_number = (
-            isinstance(argument, BaseArray),
-            not parameter.length and not value.ndim,
-        )
+        is_array = isinstance(argument, BaseArray)
+        is_number = not parameter.length and not value.ndim
         if is_number and value.dtype.kind in "iu" and not (is_array or is_float):
             # A GPU reads the low bytes of a wider integer, which is fine if it fits them.
             if (
