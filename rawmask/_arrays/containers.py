@@ -123,6 +123,5 @@ def _is_reordered(a: Index, b: Index) -> bool:
 
 
 def _direction(index: Index) -> int:
-    return (index.is_monotonic_increasing - index.is_monotonic_decreasing) * (
-        index.dtype.kind in "fiuMm"
-    )
+    is_numeric = index.dtype.kind in "fiuMm"
+    return index.is_monotonic_increasing - index.is_monotonic_decreasing if is_numeric else 0

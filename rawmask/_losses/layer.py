@@ -55,9 +55,8 @@ class Layer:
         return weight.flags.c_contiguous and address_of(weight) != address_of(self.stored_weight)
 
     def buffer(self, rows: int, dtype: DType) -> Array:
-        return self.xp.empty((rows, round_up(self.classes, self.multiple)), dtype)[
-            :, : self.classes
-        ]
+        padded = self.xp.empty((rows, round_up(self.classes, self.multiple)), dtype)
+        return padded[:, : self.classes]
 
     def project(self, backend: Backend, weight: Array, rows: Array, logits: Array) -> Array:
         """Write these rows' logits, and return their inputs. A spare slot gets zeros."""

@@ -99,16 +99,12 @@ class LinearCall:
         arrays["sample_weight"] = kept.nan_if_left_out[None]
         arrays |= {"denominator": summary_field(counted, "divisor")} if is_mean else {}
         settings = self.settings._replace(reduction="mean" if is_mean else "sum")
-        self.projection.backend.forward(
-            Call(_SUM, arrays, settings, self.counted.library), False, False
-        )
-        invalid = sum(
-            (summary_field(summaries[i], "invalid") for i in range(len(summaries))), kept.left_out
-        )
+        adding = Call(_SUM, arrays, settings, self.counted.library)
+        self.projection.backend.forward(adding, False, False)
+        by_chunk = (summary_field(summaries[i], "invalid") for i in range(len(summaries)))
+        value, invalid = summary_field(arrays["summary"], "value"), sum(by_chunk, kept.left_out)
         return Loss(
-            value=summary_field(arrays["summary"], "value").astype(
-                self.projection.real, copy=False
-            ),
+            value=value.astype(self.projection.real, copy=False),
             total=summary_field(arrays["summary"], "total"),
             invalid=self.projection.xp.asarray(invalid),
             _summary=counted,

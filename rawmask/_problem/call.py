@@ -202,12 +202,10 @@ def _warning(
             "a softmax over one class is always 1, so there is nothing to learn. "
             f"Check the class axis, or for one logit use {formula.for_one_logit}."
         )
-    for name, shape, strides, dtype in (
-        arrays if reduction == "sequence_mean" and length > 1 else ()
-    ):
-        varies = any(
-            size > 1 and stride for size, stride in zip(shape[1:], strides[1:], strict=True)
-        )
+    if reduction != "sequence_mean" or length <= 1:
+        return None
+    for name, shape, strides, dtype in arrays:
+        varies = any(n > 1 and stride for n, stride in zip(shape[1:], strides[1:], strict=True))
         if name == "sample_weight" and dtype.kind != "b" and all(shape) and not varies:
             return WEIGHT_CANCELS
     return None

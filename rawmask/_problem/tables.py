@@ -95,10 +95,9 @@ class Dice(Table):
             raise ShapeError(f"input has {indices} classes; expected at most {MAX_DICE_CLASSES}.")
         left_out = tuple(sorted({*self.ignored, *[0] * (not self.include_background)}))
         if indices and len(left_out) == indices:
-            causes: list[str] = [Keyword("include_background", False)] * (
-                not self.include_background
-            )
-            causes += ["ignore_index"] * bool(self.ignored)
+            causes: list[str] = ["ignore_index"] if self.ignored else []
+            if not self.include_background:
+                causes.insert(0, Keyword("include_background", False))
             found = f"has {indices} class(es) on its class axis, and with "
             raise ShapeError(
                 about("input", found, either(causes, " and "), " none is left to score.")

@@ -27,9 +27,7 @@ if TYPE_CHECKING:
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _NOTHING_TO_DO = contextlib.nullcontext()
-_storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
-    weakref.WeakValueDictionary()
-)  # by address
+_storages = weakref.WeakValueDictionary[int, torch.UntypedStorage]()  # by address
 
 
 @functools.cache

@@ -166,10 +166,9 @@ class ClassShards:
 
         own = slice(group.rank() * size, (group.rank() + 1) * size)
         is_owned = (labels >= own.start) & (labels < own.stop)
+        any_allowed = allowed[own].byte().argmax()  # stands in for another rank's label
         local = {key: arguments[key] for key in _PASSED_ON if key in arguments} | {
-            "target": (labels - own.start).where(
-                is_owned, allowed[own].byte().argmax()
-            ),  # any will do
+            "target": (labels - own.start).where(is_owned, any_allowed),
             "mask": (labels >= 0) & (allowed[own].any() | is_owned),
             "class_mask": None if arguments.get("class_mask") is None else allowed[own],
             "max_kept": max_kept,

@@ -77,9 +77,8 @@ def cross_entropy(
             "z_loss": z_loss,
             "alias": _WEIGHT,
         }
-        return in_pytorchs_dtype(
-            run("cross_entropy", input, own, {**NAN_IF_EMPTY, **options}), input
-        )
+        value = run("cross_entropy", input, own, {**NAN_IF_EMPTY, **options})
+        return in_pytorchs_dtype(value, input)
 
     ignores = ignore_index is not None and (
         isinstance(ignore_index, (tuple, list)) or ignore_index >= 0

@@ -96,9 +96,8 @@ def _plain(name: str, key: str, value: object) -> object:
 
 def _detached(name: str, key: str, value: Tensor) -> Tensor:
     if value.requires_grad and torch.is_grad_enabled() and key not in ("mask", "class_mask"):
-        advice = " To learn it, apply it to the input yourself." * (
-            "scale" in key or key == "temperature"
-        )
+        is_factor = "scale" in key or key == "temperature"
+        advice = " To learn it, apply it to the input yourself." if is_factor else ""
         raise TypeError(
             f"{name}: {key} requires a gradient, but rawmask has none for it. "
             f"Pass {key}.detach().{advice}"

@@ -20,7 +20,7 @@ from rawmask._arrays.errors import ARGUMENT_ERRORS
 from rawmask._backends import saved_arrays
 from rawmask._losses.layer import TEACHERS
 from rawmask._losses.projection import spread
-from rawmask._problem.options import axes_of, remembered
+from rawmask._problem.options import axes_of, present, remembered
 from rawmask._problem.record import INPUTS, SAVED
 from rawmask._problem.tables import Table
 from rawmask.torch import _bridge as bridge
@@ -127,21 +127,15 @@ def encode(tensors: Tensors, settings: Arguments) -> tuple[Constants, str]:
         if changing:
             zero = torch.zeros([], dtype=torch.float64, device="cpu")
             tensors = tensors | {"numbers": torch.stack([zero + settings[k] for k in changing])}
-        settings = {k: _pinned(x) for k, x in settings.items() if k not in changing} | {
-            "numbers": changing
-        }
+        constant = {k: _pinned(x) for k, x in settings.items() if k not in changing}
+        settings = constant | {"numbers": changing}
     return [tensors.get(name) for name in CONSTANTS], _as_text(settings)
 
 
 def _decode(
     constants: Constants, settings: str, **first: Tensor | None
 ) -> tuple[Tensors, Arguments]:
-    given = dict(zip(CONSTANTS, constants, strict=True)) | {
-        k: x for k, x in first.items() if x is not None
-    }
-    tensors: Any = {
-        name: given[name] for name in (*first, *CONSTANTS) if given.get(name) is not None
-    }
+    tensors = present(**first, **dict(zip(CONSTANTS, constants, strict=True)))
     arguments = {key: x for key, x in _parse(settings).items() if key != "revision"}
     if names := arguments.pop("numbers", None):
         arguments |= dict(zip(names, tensors.pop("numbers").tolist(), strict=True))

@@ -146,10 +146,7 @@ def binary_cross_entropy_with_logits(
     """`torch.nn.functional.binary_cross_entropy_with_logits`. The mean divides by the count."""
     reduction = legacy_reduction(size_average, reduce, reduction)
     own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
-    own |= {
-        "weight": _expanded(weight, input),
-        "pos_weight": _expanded(pos_weight, input),
-    }
+    own |= {"weight": _expanded(weight, input), "pos_weight": _expanded(pos_weight, input)}
     return _pointwise("binary_cross_entropy_with_logits", input, own, options)
 
 

@@ -177,11 +177,8 @@ class _Planner:
     def _holds_plain_vectors(self) -> bool:
         problem, layouts = self.problem, self.problem.layouts
         width = 16 // problem.dtype.itemsize
-        if problem.reduction == "sequence_mean" or layouts.keys() & {
-            "sample_weight",
-            "weight",
-            *PARAMETER_ARRAYS,
-        }:
+        has_factors = layouts.keys() & {"sample_weight", "weight", *PARAMETER_ARRAYS}
+        if problem.reduction == "sequence_mean" or has_factors:
             return False
         if (upstream := layouts.get("upstream")) and any(upstream.strides):
             if not (problem.formula.by_index and upstream.repeats_over_vectors(width)):

@@ -73,9 +73,8 @@ def conclude(found: Moments, eps: Real, formula: Traits) -> tuple[Real, PairGrad
         return _not_negative(ONE - cross * both), PairGradient(top_x, top_y, a, -both, top_x, top_x)
     log_ratio, centre = log(sum_x / sum_y), cross / sum_x
     loss = cross / sum_y + log_ratio if formula.pairing == FORWARD_KL else centre - log_ratio
-    return _not_negative(loss), PairGradient(
-        top_x, top_y, ONE / sum_x, ONE / sum_y, centre, log_ratio
-    )
+    pair = PairGradient(top_x, top_y, ONE / sum_x, ONE / sum_y, centre, log_ratio)
+    return _not_negative(loss), pair
 
 
 @inline
@@ -97,9 +96,8 @@ def with_mixture(
 ) -> tuple[Real, PairGradient]:
     """From the two divergences from the mixture."""
     top_x, top_y, a, b, _, log_ratio = pair
-    return _not_negative(beta * teacher + (ONE - beta) * student), PairGradient(
-        top_x, top_y, a, b, student, log_ratio
-    )
+    loss = _not_negative(beta * teacher + (ONE - beta) * student)
+    return loss, PairGradient(top_x, top_y, a, b, student, log_ratio)
 
 
 @inline

@@ -19,9 +19,7 @@ class Statistics(NamedTuple):
     others: Real  # the sum of exp(-below_max[j]) without the label, which would round the rest away
     label_weight: Real
     other_weight: Real
-    below_max_sum: (
-        Real  # of `weighted_below_max`; for an entropy, of the `others` times `below_max`
-    )
+    below_max_sum: Real  # of `weighted_below_max`; for an entropy, of `others` times `below_max`
 
 
 # What a row's gradient needs of the forward pass: four numbers, and no probability.

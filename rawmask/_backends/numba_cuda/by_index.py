@@ -63,9 +63,8 @@ def _sum_by_index(
         for field in range(fields):
             total = group_reduce(sums[field], group, add)
             if lane_of(call) == 0 and item < items:
-                pointer(call.piece_results, float64)[(part * fields + field) * indices + index] = (
-                    total
-                )
+                entry = (part * fields + field) * indices + index
+                pointer(call.piece_results, float64)[entry] = total
         first += cuda.gridDim.x * groups
     return Sums(0.0, 0.0, kept, invalid)
 
