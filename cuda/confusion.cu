@@ -59,5 +59,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
   __syncthreads();
   for (int i = threadIdx.x; i < on_chip; i += blockDim.x)
     if (block_counts[i]) atomicAdd(&call.matrix[i], block_counts[i]);
-  finish(call, sums);
+  finish(call, block_sums(sums));
 }

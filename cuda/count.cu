@@ -64,6 +64,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) count(const __grid_con
     else
       own.weight += call.sequence_scales ? close_sequence(call, sequence, weight) : weight;
   }
+  own = block_sums(own);
   if (!gather_in_last_block(call, own)) return;
 
   for (i64 sequence = threadIdx.x; splits_sequences && sequence < sequences;
@@ -72,6 +73,6 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) count(const __grid_con
     for (int i = 0; i < pieces; i++) weight += piece_weights[sequence * pieces + i];
     own.weight += close_sequence(call, sequence, weight);
   }
-  const Partial all = block_sum(own);
+  const Partial all = block_sums(own);
   if (threadIdx.x == 0) write_summary(call, all);
 }

@@ -52,7 +52,7 @@ DEVICE Softmax softmax_at(const Call& call, i64 position, int label, const Real*
 #pragma unroll 8
   for (int j = lane; j < classes; j += GROUP) {
     others += terms[j] = exp_nonpositive(terms[j] - maximum);
-    if (GRADIENT) rest += terms[j] * of_fp[j];
+    if (GRADIENT) rest = fma(terms[j], of_fp[j], rest);
   }
   others = group_reduce(others, GROUP), rest = group_reduce(rest, GROUP);
   const Real below_max = maximum - group_reduce(label_logit, GROUP),
@@ -81,7 +81,7 @@ DEVICE void write_gradient(const Call& call, i64 position, bool exists, int labe
 #pragma unroll 8
   for (int j = lane, left = label - lane; j < classes;
        j += GROUP, left -= GROUP, gradient += step) {
-    const Real elsewhere = terms[j] * (grad_factor * of_fp[j] + offset);
+    const Real elsewhere = terms[j] * fma(grad_factor, of_fp[j], offset);
     store(gradient, left == 0 ? at_label : elsewhere);
   }
 }
@@ -106,7 +106,8 @@ DEVICE void add_tile(const Call& call, int slices, double* sums) {
     const int slice = u32(entry) / u32(classes), j = entry - slice * classes;
     Real sum = 0;
 #pragma unroll 4
-    for (int i = slice; i < PIXELS; i += slices) sum += pixels()[i].adds[FP] * terms_of(call, i)[j];
+    for (int i = slice; i < PIXELS; i += slices)
+      sum = fma(pixels()[i].adds[FP], terms_of(call, i)[j], sum);
     sums[FP * entries + entry] += sum;
   }
   // The other fields take one addition for each pixel, so a thread takes all of a slice's classes.
@@ -155,5 +156,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) dice(const __grid_constant
     }
     __syncthreads();
   }
-  if (!GRADIENT) finish(call, counted);
+  if (!GRADIENT) finish(call, block_sums(counted));
 }

@@ -116,6 +116,15 @@ struct PairView {
     return {group_reduce(student, call.group), group_reduce(teacher, call.group)};
   }
 
+  // Returns the loss, and leaves in `pair` what its gradient needs.
+  DEVICE Real evaluate(PairGradient& pair, Real beta) const {
+    const Real loss = pair.conclude(scan(), parameter_of(call, 0));
+    if (PAIRING != JENSEN_SHANNON) return loss;
+    const Divergences found = scan_mixture(pair, beta);
+    pair.centre = found.student;
+    return beta * found.teacher + (1 - beta) * found.student;
+  }
+
   DEVICE void write_gradient(i64 row, const PairGradient& pair, Real beta, Real grad_factor) const {
     const RowOf out(call.gradient, row, first, end);
     for_each(has_saved_rows(call), [&](int j, const Logits<>& x, const Logits<>& y) {
@@ -152,11 +161,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     if (has_saved_rows(call)) {
       pair = saved[row];
     } else {
-      Real loss = pair.conclude(view.scan(), parameter_of(call, 0));
-      if (PAIRING == JENSEN_SHANNON) {
-        const Divergences found = view.scan_mixture(pair, beta);
-        loss = beta * found.teacher + (1 - beta) * found.student, pair.centre = found.student;
-      }
+      Real loss = any_in_warp(label >= 0) ? view.evaluate(pair, beta) : 0;
       if (has_row && lane == 0 && !call.is_backward) {
         if (loss < 0) loss = 0;  // which only rounding can make it
         loss = label >= 0 ? row_weight(call, row) * loss : label == BAD ? not_a_number() : 0;
@@ -176,5 +181,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
                label == BAD ? not_a_number() : 0);
     }
   }
-  if (!call.is_backward) finish(call, sums);
+  if (!call.is_backward) finish(call, block_sums(sums));
 }

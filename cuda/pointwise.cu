@@ -144,5 +144,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
   total += grid_sum(vectors * WIDTH, call.positions, [&](i64 i) { return loop.element(i); });
   if (call.is_backward) return;
   const double weight = call.sample_weight.address ? loop.sums.weight : loop.counted;
-  finish(call, {total, weight, loop.sums.count + loop.counted, loop.sums.invalid});
+  finish(call, block_sums({total, weight, loop.sums.count + loop.counted, loop.sums.invalid}));
 }

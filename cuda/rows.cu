@@ -45,5 +45,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_cons
   for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < call.positions;
        row += i64(gridDim.x) * blockDim.x)
     sums.count_position(call, row, label_of(call, row));
-  finish(call, sums);
+  finish(call, block_sums(sums));
 }

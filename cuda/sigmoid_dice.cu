@@ -52,5 +52,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     sums[FN] += weight * s.no * y, sums[KEPT_WEIGHT] += weight;
     sums[CROSS_ENTROPY] += weight * (times(y, s.nll_of_yes) + times(1 - y, s.nll_of_no));
   });
-  finish(call, counted);
+  finish(call, block_sums(counted));
 }

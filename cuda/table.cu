@@ -103,7 +103,9 @@ DEVICE void conclude_dice(const Call& call) {
   Partial sum = {};
   for (i64 first = 0; first < call.samples; first += groups)
     sum += dice_of(call, first + own, group, nullptr);
-  const Partial all = block_sum(sum);  // its count is of the samples that have something to score
+  // Its count is of the samples that have something to score.
+  const Partial all = {group_reduce(sum.total, blockDim.x), group_reduce(sum.weight, blockDim.x),
+                       group_reduce(sum.count, blockDim.x)};
 
   Summary summary = summary_of(call, {all.total, double(all.count)}, true);
   if (call.table_mean) summary.total *= summary.weight = all.weight;  // so their ratio is the value

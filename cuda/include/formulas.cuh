@@ -5,7 +5,8 @@
 #include "operands.cuh"
 
 // factor * x, where a factor of 0 also cancels an infinite x. A NaN still shows.
-DEVICE Real times(Real factor, Real x) { return factor * ((factor == 0) & isinf(x) ? 0 : x); }
+DEVICE Real unless_cancelled(Real factor, Real x) { return (factor == 0) & isinf(x) ? 0 : x; }
+DEVICE Real times(Real factor, Real x) { return factor * unless_cancelled(factor, x); }
 
 // For a base from 0 to 1, and an exponent of 0 or more.
 DEVICE Real power(Real base, Real exponent) { return exp_nonpositive(times(exponent, log(base))); }

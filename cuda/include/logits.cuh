@@ -9,8 +9,8 @@ DEVICE Real soft_cap(Real x, Real inner, Real outer, Real& quarter_derivative) {
   const Real y = inner * x, square = y * y;
   const Real small = exp_nonpositive(-2 * fabs(y)), share = fast_reciprocal(1 + small);
   const Real far = (1 - small) * share;  // near 0 this cancels, and the Taylor series takes over
-  Real series = Real(-17. / 315) + square * Real(62. / 2835);
-  series = 1 + square * (Real(-1. / 3) + square * (Real(2. / 15) + square * series));
+  Real series = fma(square, fma(square, Real(62. / 2835), Real(-17. / 315)), Real(2. / 15));
+  series = fma(square, fma(square, series, Real(-1. / 3)), Real(1));
   quarter_derivative = small * share * share;
   if (x == -infinity()) return x;
   return outer * (fabs(y) < Real(SIZE == 8 ? 0.03 : 0.25) ? y * series : copysign(far, y));
@@ -27,7 +27,7 @@ DEVICE float quick_cap(float x, float inner, float outer, bool is_rough, Real& q
   const float far = fmaf(-4 * half, share, half + half);
   // Up to 0.2, this polynomial is within 1.3e-7 of tanh.
   const float a = outer / K, b = -0.33329698f / (K * K) * a, c = 0.13038027f / (K * K * K * K) * a;
-  return !is_rough && fabs(y) < 0.2f * K ? y * (a + square * (b + square * c)) : far;
+  return !is_rough && fabs(y) < 0.2f * K ? y * fmaf(square, fmaf(square, c, b), a) : far;
 }
 
 DEVICE Real transform_number(const Call& call, int i) {
@@ -76,10 +76,10 @@ struct Logits {
 
 DEVICE Logits<1> logit_of(const Call& call, Element stored) { return {call, {stored}}; }
 
-// The classes that a row's mask allows, or 0 if it is a float mask with other values than 0 and 1.
+// The classes that a kept row's mask allows, or 0 for a float mask with other values than 0 and 1.
 // The whole warp or block must call this; a group that has no row to count passes `is_kept` false.
 DEVICE int allowed_classes(const Call& call, i64 row, bool is_kept, int lane, int group) {
-  if (!MASKS_CLASSES) return call.classes;
+  if (!MASKS_CLASSES || !any_in_warp(is_kept)) return call.classes;
   const Operand& mask = call.class_mask;
   const char* flags = locate(mask, row);
   int allowed = 0, invalid = 0;

@@ -26,7 +26,7 @@ struct Moments {
   // For logits that are not above the maxima.
   DEVICE void add(Real x, Real y) {
     if (PAIRING == COSINE) {
-      sum_x += x * x, sum_y += y * y, cross += x * y;
+      sum_x = fma(x, x, sum_x), sum_y = fma(y, y, sum_y), cross = fma(x, y, cross);
       return;
     }
     const Real below_x = top_x - x, below_y = top_y - y;
@@ -79,7 +79,7 @@ struct PairGradient {
 
   // d loss / d x
   DEVICE Real at(Real x, Real y, Real beta) const {
-    if (PAIRING == COSINE) return a * x + b * y;
+    if (PAIRING == COSINE) return fma(a, x, b * y);
     const Real below_x = top_x - x, below_y = top_y - y;
     Real s = a * exp_nonpositive(-below_x);
     if (PAIRING == FORWARD_KL) return s - b * exp_nonpositive(-below_y);

@@ -33,7 +33,7 @@ DEVICE void fill_row(char* row, i64 step, int begin, int end, int lane, int grou
   const Vector<> values = Vector<>::filled(value);
 #pragma unroll 1
   for (int i = lane; i < parts.singles(); i += group) store(row + parts.single(i) * step, value);
+  char* to = row + i64(parts.first_of(lane)) * SIZE;
 #pragma unroll 1
-  for (int v = lane; v < parts.vectors; v += group)
-    store_evict_first(row + i64(parts.first_of(v)) * SIZE, values);
+  for (int v = lane; v < parts.vectors; v += group, to += 16 * group) store_evict_first(to, values);
 }

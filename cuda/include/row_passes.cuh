@@ -89,6 +89,7 @@ struct RowView {
     const Partition parts(logits, allows_vectors(call.input), begin, end, label);
     Statistics found;
     if (PICKS_LABEL) return {0, lane == 0 && label >= 0 ? Storage::widen(in_memory(label)) : 0};
+    if (!any_in_warp(begin < end)) return found;  // masked rows have nothing to merge
 #pragma unroll 1
     for (int first = lane; first < parts.singles(); first += SINGLES * group) {
       Element batch[SINGLES] = {};

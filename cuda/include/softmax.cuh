@@ -36,10 +36,10 @@ struct RowGradient {
     if (IS_SOFT) is_label = x == maximum && !isnan(at_label);
     const Real term = exp_nonpositive(x - maximum), softmax = per_term * term;
     const Real gradient = is_label         ? at_label
-                          : WEIGHS_CLASSES ? softmax + per_weight * weight
+                          : WEIGHS_CLASSES ? fma(per_weight, weight, softmax)
                                            : softmax;
     return logits.chain(
-        i, HAS_ENTROPY ? gradient + per_moment * term * finite(maximum - x) : gradient);
+        i, HAS_ENTROPY ? fma(per_moment * term, finite(maximum - x), gradient) : gradient);
   }
 
   DEVICE Real at(const Logits<1>& logit, Real weight, bool is_label) const {
@@ -101,11 +101,14 @@ struct Statistics {
     const Real below_max = maximum - x;
     const Real term = apart ? NOTHING : exp_nonpositive(-below_max);
     others += term;
-    if (HAS_ENTROPY) below_max_sum += term * finite(below_max), ties += offset < 0 && x == maximum;
+    if (HAS_ENTROPY) {
+      below_max_sum = fma(term, finite(below_max), below_max_sum);
+      ties += offset < 0 && x == maximum;
+    }
     if (WEIGHS_CLASSES) {
       label_weight += apart ? weight : NOTHING, other_weight += apart ? NOTHING : weight;
-      below_max_sum +=
-          times(weight, SUBTRACTS_ENTROPY && weight > 0 ? below_max + log(weight) : below_max);
+      const Real cost = SUBTRACTS_ENTROPY && weight > 0 ? below_max + log(weight) : below_max;
+      below_max_sum = fma(weight, unless_cancelled(weight, cost), below_max_sum);
     }
     if (IS_SOFT) ties += apart, negatives += weight < 0;
   }

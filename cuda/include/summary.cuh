@@ -22,10 +22,9 @@ DEVICE void operator+=(Partial& a, const Partial& b) {
   a.total += b.total, a.weight += b.weight, a.count += b.count, a.invalid += b.invalid;
 }
 
-DEVICE Partial block_sum(const Partial& own) {
-  const int group = blockDim.x;
-  return {group_reduce(own.total, group), group_reduce(own.weight, group),
-          group_reduce(own.count, group), group_reduce(own.invalid, group)};
+DEVICE Partial block_sums(const Partial& own) {
+  return {block_sum(own.total), block_sum(own.weight), block_sum(own.count),
+          block_sum(own.invalid)};
 }
 
 // The ticket counts the blocks that have finished, in its lower 16 bits. Clearing it beforehand
@@ -54,10 +53,10 @@ DEVICE bool is_last_block(const Call& call) {
   return is_last;
 }
 
-// True in the last block, whose threads then have their shares of all blocks' sums in `own`.
+// Takes the block's sums from thread 0. True in the last block, whose threads then have their
+// shares of all blocks' sums in `own`.
 DEVICE bool gather_in_last_block(const Call& call, Partial& own) {
-  const Partial block = block_sum(own);
-  if (threadIdx.x == 0) call.partials[blockIdx.x] = block;
+  if (threadIdx.x == 0) call.partials[blockIdx.x] = own;
   if (!is_last_block(call)) return false;
   own = {};
 #pragma unroll 1
@@ -92,10 +91,10 @@ DEVICE void write_summary(const Call& call, const Partial& all) {
     *static_cast<float*>(call.value) = narrowed<float>(summary.value);
 }
 
-// Every thread of the grid ends a forward pass with this.
+// Every thread of the grid ends a forward pass with this. Thread 0 brings its block's sums.
 DEVICE void finish(const Call& call, Partial own) {
   if (!gather_in_last_block(call, own)) return;
-  Partial all = block_sum(own);
+  Partial all = block_sums(own);
   if (threadIdx.x != 0) return;
   if (call.sequence_scales) all.weight = call.summary->weight;  // the sequences, as counted first
   write_summary(call, all);

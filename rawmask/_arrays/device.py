@@ -29,7 +29,9 @@ ArrayLike: TypeAlias = npt.ArrayLike | DeviceArray  # or a Variable, or any DLPa
 INSTALL_ADVICE = (
     "Install rawmask with the extra for your driver: pip install '.[cuda13]' or '.[cuda12]'."
 )
-NVRTC_OPTIONS = ("--std=c++17", "--generate-line-info")
+# Left to itself, the assembler may fuse a product into a sum in one pass and round it in the next.
+# A large logit then differs from its own maximum. So only an explicit `fma` is fused.
+NVRTC_OPTIONS = ("--std=c++17", "--generate-line-info", "--fmad=false")
 STATIC_SHARED = 1024  # bytes of shared memory that are set aside for the reductions
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the default streams' handles; 0 may stand for either
 _ALREADY_THERE = nullcontext()

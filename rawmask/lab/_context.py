@@ -25,14 +25,15 @@ def emulated_gpu(
 
     Args:
         properties: The GPU's architecture and limits. By default they are an H100's.
-        seed: Decides the order of blocks and threads, and the errors of approximate instructions.
+        seed: Decides the order of blocks and threads, the errors of approximate instructions, and
+            which products are fused into a sum.
         per_thread_default_stream: Acts as CuPy's setting of that name.
         strict: Applies the rules of rawmask's own tests. They refuse float atomics and reads by
             the host, run work as late as its stream allows, and replace no module.
 
     Returns:
         An object with `array` and `numpy` to move data, and with the counters `launches`,
-        `operations`, `host_reads`, `bytes_read` and `bytes_written`.
+        `operations`, `instructions`, `host_reads`, `bytes_read` and `bytes_written`.
     """
     toolchain.compiler()
     driver = CupyDriver(2 if strict else 1, per_thread_default_stream, is_eager=not strict)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 
 from llvmlite import ir
-from numba import cuda, types
+from numba import types
 from numba.core.compiler_lock import global_compiler_lock
-from numba.cuda import dispatcher
+from numba.cuda import compiler, dispatcher
 from numba.misc.appdirs import user_cache_dir
 
 from rawmask._backends.jit.intrinsics import Code, emits
@@ -39,8 +39,16 @@ def compile_ptx(
         original = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
         try:
-            return cuda.compile_ptx(
-                kernel, signature, cc=capability, lineinfo=True, launch_bounds=threads
-            )[0]
+            library, _ = compiler._compile_pyfunc_with_fixup(
+                kernel,
+                signature,
+                lineinfo=True,
+                device=False,
+                cc=capability,
+                abi="numba",
+                launch_bounds=threads,
+            )
+            library._nvvm_options["fma"] = False  # as in NVRTC_OPTIONS; `compile_ptx` has no switch
+            return library.get_asm_str(capability)
         finally:
             dispatcher.get_current_device = original

@@ -17,7 +17,7 @@ from rawmask._backends.jit.logits import logit_of, teachers_transform, transform
 from rawmask._backends.jit.operands import allows, load_real, locate, parameters_of, row_weight
 from rawmask._backends.jit.pairs import Moments, PairGradient, weighted
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, row_caches
-from rawmask._backends.numba_cuda.reduce import add, group_reduce, maximum
+from rawmask._backends.numba_cuda.reduce import add, any_in_warp, group_reduce, maximum
 from rawmask._backends.numba_cuda.row_passes import lane_of
 from rawmask._backends.numba_cuda.selection import allowed_classes, label_of
 from rawmask._backends.numba_cuda.softmax import row_grad_factor
@@ -125,7 +125,9 @@ def pairs(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -
         if has_saved_rows:
             pair = formulas.saved_row(call, row, real)
         else:
-            loss, pair = _evaluate(call, view, formula, storage)
+            loss, pair = real(0), formulas.nothing_saved(real)
+            if any_in_warp(label >= 0):
+                loss, pair = _evaluate(call, view, formula, storage)
             if has_row and lane == 0 and not call.is_backward:
                 loss = row_weight(call, row, real) * loss if label >= 0 else otherwise
                 sums = plus(

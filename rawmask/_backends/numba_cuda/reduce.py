@@ -35,6 +35,17 @@ def _butterfly(value: Number, lanes: int, combine: Callable[[Number, Number], Nu
 
 
 @inline
+def _exchange_between_warps(value: Number, warps: int) -> Number:
+    """Each thread gets one of the warps' values, so that `warps` adjacent lanes have them all."""
+    results, thread = pointer(warp_results(), type(value)), cuda.threadIdx.x
+    cuda.syncthreads()  # the previous reduction may still be reading
+    if thread % WARP == 0:
+        results[thread // WARP] = value
+    cuda.syncthreads()
+    return results[thread & (warps - 1)]
+
+
+@inline
 def group_reduce(value: Number, group: int, combine: Callable[[Number, Number], Number]) -> Number:
     """A group is 1, 2, ... 32 adjacent lanes, or the whole block. All its threads get the result.
 
@@ -43,12 +54,22 @@ def group_reduce(value: Number, group: int, combine: Callable[[Number, Number], 
     value = _butterfly(value, min(group, WARP), combine)
     if group <= WARP:
         return value
-    results, warps, thread = pointer(warp_results(), type(value)), group // WARP, cuda.threadIdx.x
-    cuda.syncthreads()  # the previous reduction may still be reading
-    if thread % WARP == 0:
-        results[thread // WARP] = value
-    cuda.syncthreads()
-    return _butterfly(results[thread & (warps - 1)], warps, combine)
+    return _butterfly(_exchange_between_warps(value, group // WARP), group // WARP, combine)
+
+
+@inline
+def any_in_warp(condition: bool) -> bool:
+    return cuda.any_sync(WHOLE_WARP, condition)
+
+
+@inline
+def block_sum(value: Number) -> Number:
+    """The block's sum, for its first warp alone. Most warps often have nothing to add."""
+    warps = cuda.blockDim.x // WARP
+    if any_in_warp(value != 0):
+        value = _butterfly(value, WARP, add)
+    value = _exchange_between_warps(value, warps)
+    return _butterfly(value, warps, add) if cuda.threadIdx.x < WARP else type(value)(0)
 
 
 @inline

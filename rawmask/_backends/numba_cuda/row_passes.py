@@ -15,6 +15,7 @@ from rawmask._backends.jit.operands import allows, load_real, locate
 from rawmask._backends.jit.softmax import RowGradient, adjusted_target, target_adjustment
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled, load_words, row_caches, store_words
 from rawmask._backends.numba_cuda.partition import Partition, partition, single
+from rawmask._backends.numba_cuda.reduce import any_in_warp
 from rawmask._backends.numba_cuda.softmax import (
     Running,
     add_many,
@@ -151,6 +152,8 @@ def scan(call: CallRecord, view: RowView, formula: Traits, storage: Storage) -> 
         if lane_of(call) == 0 and view.label >= 0:
             picked = load(view.logits + view.label * call.input.step, storage)
         return Running(zero, picked, zero, zero, zero, zero, zero, zero)
+    if not any_in_warp(view.begin < view.end):  # masked rows have nothing to merge
+        return nothing_seen(storage)
     in_vectors = _allows_vectors(call, call.input, formula, storage)
     parts = partition(view.logits, in_vectors, view.begin, view.end, view.label, storage)
     seen, i = nothing_seen(storage), lane_of(call)

@@ -11,7 +11,7 @@ from rawmask._backends.jit import Static, inline
 from rawmask._backends.jit.kinds import Real, RealType, Traits
 from rawmask._backends.jit.operands import allows, as_integer, as_real, is_zero, load_bits, locate
 from rawmask._backends.numba_cuda.intrinsics import keep_rolled
-from rawmask._backends.numba_cuda.reduce import add, group_reduce
+from rawmask._backends.numba_cuda.reduce import add, any_in_warp, group_reduce
 from rawmask._problem.record import (
     BAD,
     BAD_DATA,
@@ -100,11 +100,13 @@ def label_of(call: CallRecord, position: int, formula: Traits) -> int:
 
 @inline
 def allowed_classes(call: CallRecord, row: int, is_kept: bool, formula: Traits) -> int:
-    """How many the row's class mask allows; 0 for a float mask with other values than 0 and 1.
+    """How many a kept row's mask allows; 0 for a float mask with other values than 0 and 1.
 
     The whole warp or block must call this, also the groups whose row is not kept.
     """
     if not formula.masks_classes:
+        return int32(call.classes)
+    if not any_in_warp(is_kept):
         return int32(call.classes)
     mask, allowed, invalid = call.class_mask, 0, 0
     flags, j = locate(mask, row), int32(cuda.threadIdx.x & (call.group - 1))

@@ -18,7 +18,7 @@ from rawmask._backends.numba_cuda.intrinsics import (
     keep_rolled,
     last_block_flag,
 )
-from rawmask._backends.numba_cuda.reduce import add, group_reduce
+from rawmask._backends.numba_cuda.reduce import block_sum
 from rawmask._backends.numba_cuda.selection import label_of
 from rawmask._problem.record import BAD, MASKED, CallRecord
 
@@ -52,11 +52,8 @@ def count_position(call: CallRecord, position: int, label: int) -> Sums:
 
 @inline
 def block_sums(own: Sums) -> Sums:
-    group = int64(cuda.blockDim.x)
-    total, weight = group_reduce(own.total, group, add), group_reduce(own.weight, group, add)
-    return Sums(
-        total, weight, group_reduce(own.kept, group, add), group_reduce(own.invalid, group, add)
-    )
+    total, weight, kept, invalid = own
+    return Sums(block_sum(total), block_sum(weight), block_sum(kept), block_sum(invalid))
 
 
 @inline

@@ -47,8 +47,8 @@ _INTEGER = {
     "mad.hi": "((unsigned __int128)((__int128){0} * {1}) >> {n}) + {2}",
     "mul24.lo": "extract_bits({0}, 0, 24, {signed}) * extract_bits({1}, 0, 24, {signed})",
     "sad": "({0} < {1} ? {1} - {0} : {0} - {1}) + {2}",
-    "div": "{1} ? (__int128){0} / {1} : -1",
-    "rem": "{1} ? (__int128){0} % {1} : -1",
+    "div": "{1} ? (__int128){0} / {1} : unspecified({0})",
+    "rem": "{1} ? (__int128){0} % {1} : unspecified({0})",
     "neg": "-{0}",
     "abs": "{0} < 0 ? -{0} : {0}",
     "min": "{0} < {1} ? {0} : {1}",
@@ -111,7 +111,7 @@ _ERROR_BOUNDS = {
 
 
 def compute(instruction: Instruction, read: Read) -> Result:
-    opcode, sources = instruction.opcode, instruction.operands[1:]
+    opcode, operands = instruction.opcode, instruction.operands[1:]
     if not instruction.modifiers:
         raise UnknownPtx(instruction.text)
     *modifiers, type = instruction.modifiers
@@ -121,10 +121,10 @@ def compute(instruction: Instruction, read: Read) -> Result:
         return f"flush({value})" if "ftz" in modifiers and type == "f32" else value
 
     if opcode == "selp":
-        a, b = (read(operand, type) for operand in sources[:2])
-        return Result(type, f"{read(sources[2], 'pred')} ? {a} : {b}")
+        a, b = (read(operand, type) for operand in operands[:2])
+        return Result(type, f"{read(operands[2], 'pred')} ? {a} : {b}")
     if opcode == "testp" and modifiers[0] in _CLASSES:
-        return Result("pred", f"!!{_CLASSES[modifiers[0]].format(read(sources[0], type))}")
+        return Result("pred", f"!!{_CLASSES[modifiers[0]].format(read(operands[0], type))}")
     if opcode == "set":
         return _set(instruction, source)
     if opcode == "cvt":
@@ -132,10 +132,10 @@ def compute(instruction: Instruction, read: Read) -> Result:
     if type in _HALVES and opcode in _HALF_OPCODES:
         require(instruction, modifiers, {"rn", "ftz", "sat", "relu", "approx", "NaN"})
         template = _clamped(_float_template(instruction), modifiers)
-        return on_halves(template, [read(x, "u32") for x in sources], type)
+        return on_halves(template, sources(instruction, read), type)
     if type in ("f32", "f64") and opcode in _FLOAT:
         require(instruction, modifiers, _FLOAT_MODIFIERS)
-        template, values = _float_template(instruction), [source(x, type) for x in sources]
+        template, values = _float_template(instruction), sources(instruction, read)
         if {"approx", "full"}.isdisjoint(modifiers):
             value = template.format(*values, f="f" if type == "f32" else "")
         else:
@@ -146,12 +146,32 @@ def compute(instruction: Instruction, read: Read) -> Result:
     if name not in _INTEGER or type.startswith(("f", "bf")):
         raise UnknownPtx(instruction.text)
     result = f"{type[0]}{2 * bits(type)}" if "wide" in modifiers else type
-    types = ["u32" if i in _COUNT_SOURCES.get(name, []) else type for i in range(len(sources))]
+    types = ["u32" if i in _COUNT_SOURCES.get(name, []) else type for i in range(len(operands))]
     if name == "mad.wide":
         types[2] = result
     template = "!{0}" if (name, type) == ("not", "pred") else _INTEGER[name]
-    values = list(map(read, sources, types))
+    values = list(map(read, operands, types))
     return Result(result, template.format(*values, n=bits(type), signed=int(type[0] == "s")))
+
+
+def sources(instruction: Instruction, read: Read) -> list[str]:
+    """Of a float instruction. Those of 16 bits stay in their words."""
+    type = instruction.modifiers[-1]
+    values = [read(x, "u32" if type in _HALVES else type) for x in instruction.operands[1:]]
+    is_flushed = "ftz" in instruction.modifiers and type == "f32"
+    return [f"flush({x})" if is_flushed else x for x in values]
+
+
+def fused(addition: Instruction, read: Read, source: int, factors: list[str], negated: bool) -> str:
+    """An `add` or `sub` that takes the exact product of `factors` for one of its sources."""
+    *modifiers, type = addition.modifiers
+    signs = [1, -1 if addition.opcode == "sub" else 1]
+    of_product, of_other = signs[source] * (-1 if negated else 1), signs[1 - source]
+    template = f"fma{{f}}({of_product} * {{0}}, {{1}}, {of_other} * {{2}})"
+    values = [*factors, sources(addition, read)[1 - source]]
+    if type in _HALVES:
+        return f"({on_halves(_clamped(template, modifiers), values, type).expression})"
+    return _finish_float(template.format(*values, f="f" if type == "f32" else ""), type, modifiers)
 
 
 def _float_template(instruction: Instruction) -> str:
@@ -248,10 +268,9 @@ def _widened(operand: str, type: str, read: Read) -> str:
 def _convert(
     instruction: Instruction, modifiers: list[str], to: str, source_type: str, read: Read
 ) -> Result:
-    sources = instruction.operands[1:]
     require(instruction, modifiers, {"rn", "ftz", "sat", "relu", *_DIRECTED, *_TO_INTEGRAL})
     require(instruction, [to, source_type], _CONVERTIBLE)
-    values = [_widened(x, source_type, read) for x in sources]
+    values = [_widened(x, source_type, read) for x in instruction.operands[1:]]
     for mode in _TO_INTEGRAL.keys() & modifiers:
         values = [f"{_TO_INTEGRAL[mode]}({x})" for x in values]
     if to in _HALVES:

@@ -68,6 +68,12 @@ class EmulatedGpu:
         return self.driver.operations
 
     @property
+    def instructions(self) -> int:
+        """The PTX instructions that all threads of all launches have executed."""
+        self.synchronize()
+        return sum(run.instructions for _, run in self.runs)
+
+    @property
     def host_reads(self) -> int:
         """How often the host has waited, other than through this object."""
         return self.driver.host_waits

@@ -35,10 +35,11 @@ class Grid(NamedTuple):
 
 
 class Run(NamedTuple):
-    """What a launch did. The counts are 0 unless they were asked for."""
+    """What a launch did. The counts of its requests are 0 unless they were asked for."""
 
     launched_at: int  # on the clock of the shadows
     trace: np.ndarray  # the first thread's global accesses; with the counts, the first warp's
+    instructions: int  # of PTX, added up over the threads
     asked_bytes: int
     sector_bytes: int
     bank_conflicts: int
@@ -57,7 +58,8 @@ class _Launch(ctypes.Structure):
         *_fields(ctypes.c_int, "trace_room rules counts"),
         *_fields(ctypes.c_uint32 * 3, "grid block"),
         *_fields(ctypes.c_uint32, "first_block seed error_seed"),
-        *_fields(ctypes.c_uint64, "asked_bytes sector_bytes bank_conflicts fault_address"),
+        *_fields(ctypes.c_uint64, "instructions asked_bytes sector_bytes bank_conflicts"),
+        ("fault_address", ctypes.c_uint64),
         ("printed", ctypes.c_char_p),
         *_fields(ctypes.c_uint32, "launched_at trace_length"),
         *_fields(ctypes.c_int, "fault_kind fault_site other_site suspect_count"),
@@ -151,7 +153,7 @@ class Kernel:
         first_block: int = 0,
         counts: bool = False,
     ) -> Run:
-        """`seeds` are for the threads' order, and for the errors of approximate instructions."""
+        """`seeds` are for the threads' order, and for what PTX leaves open in the arithmetic."""
         trace = np.empty(_TRACE_ROOM * (32 if counts else 1), LOGGED)
         regions = [*regions, self.variables.region(writable=True)]
         listed = (Region * len(regions))(*regions)
@@ -174,7 +176,12 @@ class Kernel:
                 raise KernelFault(what, "barrier", self.site(barrier), self.site(access))
         if has_failed:
             raise self._fault(launch, regions)
-        counted = launch.asked_bytes, launch.sector_bytes, launch.bank_conflicts
+        counted = (
+            launch.instructions,
+            launch.asked_bytes,
+            launch.sector_bytes,
+            launch.bank_conflicts,
+        )
         undefined = [self.site(site) for site, access in suspects if access < 0]
         return Run(launch.launched_at, trace[: launch.trace_length].copy(), *counted, undefined)
 

@@ -1,4 +1,4 @@
-"""A PTX function's control flow: its loops, and what can follow an instruction."""
+"""A PTX function's control flow: its basic blocks and loops, and what can follow an instruction."""
 
 from rawmask.lab._emulator.ptx import Function, Instruction, Label
 
@@ -13,6 +13,15 @@ class Flow:
         self.labels = {x.name: i for i, x in enumerate(function.body) if isinstance(x, Label)}
         # From each label that a later branch goes back to, to the last such branch.
         self.loops = {to: i for i in range(len(function.body)) for to in self.targets(i) if to <= i}
+        self.basic_blocks: dict[int, int] = {}  # from the first instruction to their number
+        first = None
+        for index, statement in enumerate(function.body):
+            if isinstance(statement, Label):
+                first = None
+            elif isinstance(statement, Instruction):
+                first = index if first is None else first
+                self.basic_blocks[first] = self.basic_blocks.get(first, 0) + 1
+                first = None if statement.opcode in _ENDS else first
 
     def targets(self, index: int) -> list[int]:
         statement = self.function.body[index]

@@ -44,7 +44,7 @@ typedef struct {
   int parameter_bytes, region_count, shared_bytes, dynamic_shared, trace_room, rules, counts;
   uint32_t grid[3], block[3], first_block, seed, error_seed;
   // Results.
-  uint64_t asked_bytes, sector_bytes, bank_conflicts, fault_address;
+  uint64_t instructions, asked_bytes, sector_bytes, bank_conflicts, fault_address;
   char* printed;
   uint32_t launched_at, trace_length;
   int fault_kind, fault_site, other_site, suspect_count;

@@ -14,6 +14,12 @@ uint64_t scrambled(uint64_t x) {
   return x ^ x >> 32;
 }
 
+// What PTX leaves to the machine, such as an integer over 0.
+uint64_t unspecified(uint64_t operand) { return scrambled(operand ^ error_seed); }
+
+// As in machine code, an instruction decides alike in every thread and launch.
+int is_fused(int addition, int source) { return unspecified(2 * addition + source) & 1; }
+
 // `exact` with an error within the bounds. As on hardware, the same argument gives the same error,
 // and results such as exp2(0) and log2(1) have none.
 float approximate(double exact, double relative, double absolute) {

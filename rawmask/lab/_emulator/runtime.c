@@ -11,6 +11,7 @@ Launch* launch;
 Thread* threads;
 uint32_t now = 2;  // the host's writes happen at time 1
 uint32_t block_began_at, barrier_at;
+uint64_t instructions;
 
 static jmp_buf on_fault;
 static uint64_t random_state;
@@ -231,6 +232,7 @@ static void run_block(uint32_t block, Register* registers, uint8_t* locals) {
 int run_launch(Launch* request) {
   launch = request, launch->launched_at = ++now, random_state = request->seed;
   error_seed = scrambled(request->error_seed + 1);
+  instructions = 0;
   block_size = launch->block[0] * launch->block[1] * launch->block[2];
   const size_t all_blocks = (size_t)launch->grid[0] * launch->grid[1] * launch->grid[2];
   const size_t blocks = all_blocks - launch->first_block;
@@ -246,6 +248,7 @@ int run_launch(Launch* request) {
     for (size_t i = 0; i < blocks && !(launch->fault[0] && launch->fault_kind == RACE); i++)
       run_block(launch->first_block + order[i], registers, locals);
   }
+  launch->instructions = instructions;
   count_requests(), end_memory();
   free(registers), free(locals), free(order), free(threads);
   return launch->fault[0] != 0;

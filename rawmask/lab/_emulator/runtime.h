@@ -97,6 +97,7 @@ void copy_local(Thread *, uint64_t to, uint64_t from, int size);
 void fence(Thread *);
 
 // runtime.c
+extern uint64_t instructions;  // that the launch's threads have executed, or skipped by a guard
 int choose_lane(Thread *, Shuffle, uint32_t lane, uint32_t limits);
 void fault(Thread *, Fault, int site, const char *format, ...) __attribute__((noreturn));
 
@@ -106,7 +107,8 @@ void fail_assertion(Thread *, uint64_t text, int site);
 
 // numbers.c
 extern uint64_t error_seed;
-uint64_t scrambled(uint64_t);
+uint64_t scrambled(uint64_t), unspecified(uint64_t operand);
+int is_fused(int addition, int source);
 float approximate(double exact, double relative, double absolute), round_to_odd(double);
 double upper_half(double);
 float flush(float);
