@@ -13,11 +13,11 @@ from typing import Any
 
 from bench import report
 from bench.cases import CPU_SUITE, DTYPES, GPU_SUITE, LOSSES, MODES, OPTIONS, Case
+from bench.contenders import PEERS
 from bench.measure import GpuClock, HostClock, Result, measure
 from rawmask._arrays.device import get_device
 from rawmask._arrays.errors import BackendError
 
-PEERS = ["torch", "compile", "jax", "cupy", "liger", "quack", "cce"]
 # NumPy asks for huge pages by itself. Without them, the peers would lose to page faults.
 FAIR_ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",
@@ -39,7 +39,10 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument(
         "--kept", type=float, nargs="+", default=[1.0, 0.5, 0.15], help="kept fractions"
     )
-    parser.add_argument("--option", choices=OPTIONS, default="", help="one of the loss's options")
+    parser.add_argument(
+        "--option", choices=["", *OPTIONS], default="", help="one of the loss's options"
+    )
+    parser.add_argument("--channels-last", action="store_true", help="axis 1 is last in memory")
     parser.add_argument(
         "--mode",
         choices=MODES,
@@ -50,7 +53,7 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
         "--backend", choices=["cpu", "cupy", "numba-cuda"], nargs="+", help="rawmask's backends"
     )
     parser.add_argument(
-        "--peers", choices=PEERS, nargs="*", default=PEERS, help="whom to compare with"
+        "--peers", choices=PEERS, nargs="*", default=list(PEERS), help="whom to compare with"
     )
     parser.add_argument("--graph", action="store_true", help="time the replay of CUDA graphs")
     parser.add_argument(
@@ -59,7 +62,9 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument(
         "--kernel", metavar="FILE.py:FUNCTION", help="your own function, as for `rawmask check`"
     )
-    parser.add_argument("--rounds", type=int, default=11, help="samples of each contender")
+    parser.add_argument(
+        "--rounds", type=int, default=11, help="samples of each contender; 0 only checks them"
+    )
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="folder for JSON and plot"
     )
@@ -78,25 +83,25 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
         parser.error("the CPU and a GPU cannot share a run")
     if (options.graph or options.sweep) and options.backend == ["cpu"]:
         parser.error("--graph and --sweep need a GPU backend")
-    if options.rounds < 2 or not all(0 < kept <= 1 for kept in options.kept):
-        parser.error("--rounds must be 2 or more, and each --kept above 0 and at most 1")
+    if options.rounds < 0 or options.rounds == 1 or not all(0 < kept <= 1 for kept in options.kept):
+        parser.error("--rounds must be 0, or 2 or more, and each --kept above 0 and at most 1")
 
     suite = CPU_SUITE if options.backend == ["cpu"] else GPU_SUITE
     if not (options.loss or options.shape):
-        if {"--dtype", "--kept", "--mode", "--option"} & {x.partition("=")[0] for x in arguments}:
-            options.loss = LOSSES[0]
-        else:
+        chosen = {"--dtype", "--kept", "--mode", "--option", "--channels-last"}
+        if chosen.isdisjoint(x.partition("=")[0] for x in arguments):
             return options, suite
-    loss = options.loss or LOSSES[0]
-    shape = tuple(options.shape or next(x.shape for x in suite + CPU_SUITE if x.loss == loss))
-    if options.option and loss != {"softcap": LOSSES[0], "by_axis": LOSSES[1]}[options.option]:
-        parser.error("--option softcap goes with cross_entropy, and by_axis with mse_loss")
+    suitable = OPTIONS[options.option][0] if options.option else None
+    loss = options.loss or suitable or LOSSES[0]
+    if suitable not in (None, loss):
+        parser.error(f"--option {options.option} goes with {suitable}")
+    usual = (x.shape for x in suite + CPU_SUITE if x.loss == loss)
+    shape = tuple(options.shape or next(usual, (8, 21, 512, 512)))
     if len(shape) != 3 if "linear" in loss else Case(loss, shape).has_classes and len(shape) < 2:
         parser.error(f"--shape {shape} does not suit {loss}")
     mode = "loss" if loss == "confusion_matrix" else options.mode
-    return options, [
-        Case(loss, shape, kept, mode, options.dtype, options.option) for kept in options.kept
-    ]
+    rest = mode, options.dtype, options.option, options.channels_last
+    return options, [Case(loss, shape, kept, *rest) for kept in options.kept]
 
 
 def main(arguments: list[str]) -> None:
@@ -137,12 +142,15 @@ def run(options: argparse.Namespace, cases: list[Case], kernel: Callable[..., An
                 kernel,
             )
         )
+        clock.free_memory()
         print(file=sys.stderr)
         print(report.details(results[-1]), flush=True)
         report.write_json(stem.with_suffix(".json"), results, on_gpu)
     print(report.summary(results))
     plotted = report.plot(stem.with_suffix(".png"), results)
     print(f"\nWrote {stem}.json{f' and {stem}.png' if plotted else ''}")
+    if failed := [f"{name}: {x['left_out'][name]}" for x in results for name in x["failed"]]:
+        sys.exit("\n".join(f"FAILED {line}" for line in failed))
 
 
 if __name__ == "__main__":

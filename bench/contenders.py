@@ -1,4 +1,4 @@
-"""Who is timed: rawmask, a plain copy, and every peer that is installed."""
+"""Who is timed: rawmask, a plain copy, and the peers."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +20,17 @@ _PLAIN = {"token_stats": "cross_entropy", "fused_mse": "mse_loss"}  # what they 
 _FORMULAS = {
     "fused_mse": lambda input, target: (input - target) ** 2,
     "fused_poisson": lambda input, target: rm.exp(input) - target * input,
+    "fused_tanh": lambda input, target: abs(rm.tanh(input) - target) ** 1.5,
+}
+# Each peer's name, and the packages that it needs. The last three serve only a GPU.
+PEERS = {
+    "torch": ("PyTorch", "torch"),
+    "compile": ("torch.compile", "torch"),
+    "jax": ("JAX", "jax"),
+    "cupy": ("CuPy",),
+    "liger": ("Liger-Kernel", "torch", "liger_kernel"),
+    "quack": ("QuACK", "torch", "quack"),
+    "cce": ("Cut Cross-Entropy", "torch", "cut_cross_entropy"),
 }
 
 
@@ -31,51 +42,62 @@ class Contender(NamedTuple):
     capture: Callable[[Run], Run] | None = captured_by_cupy  # None if it makes the host wait
 
 
-def everyone(
-    case: Case,
-    data: Data,
-    backends: list[str],
-    peers: list[str],
-    kernel: Callable[..., Any] | None = None,
+def ours(
+    case: Case, data: Data, backends: list[str], kernel: Callable[..., Any] | None = None
 ) -> Iterator[Contender]:
-    on_gpu = backends != ["cpu"]
-    if on_gpu:
-        upload = get_device().upload
-        placed = Data([upload(x) for x in data.inputs], upload(data.target), upload(data.mask))
-    else:
-        placed = data
+    """rawmask, a copy, and the user's `kernel`. `data` is where the backends need it."""
+    on_gpu, kept = backends != ["cpu"], int(data.mask.sum()) if case.is_linear else 0
     for backend in backends:
         name = f"rawmask {backend}" if on_gpu else "rawmask"
-        ours = Contender(name, "rawmask", _rawmask(case, placed, backend, int(data.mask.sum())))
+        contender = Contender(name, "rawmask", _rawmask(case, data, backend, kept))
         # CuPy cannot capture cuBLAS.
-        yield ours._replace(capture=None) if case.loss == "linear_cross_entropy" else ours
+        yield contender._replace(capture=None) if case.is_linear else contender
     if kernel:
-        arguments = placed.inputs[0], placed.target, *[placed.mask] * (not case.has_labels)
+        arguments = data.inputs[0], data.target, *[data.mask] * (not case.has_labels)
         # It may make the host wait, which a capture would find out the hard way.
         yield Contender(kernel.__name__, "peer", lambda: kernel(*arguments), _as_numpy, None)
     if case.option or case.loss in _PLAIN:
         plain = replace(case, loss=_PLAIN.get(case.loss, case.loss))
-        yield Contender(
-            "rawmask, plain", "plain", _rawmask(plain, placed, backends[0], 0, case.option)
-        )
-    if case.loss != "linear_cross_entropy":  # which is bound by arithmetic, not by memory
-        source = placed.inputs[0]
-        yield Contender("copy", "copy", lambda: (source.copy() if on_gpu else _copy(source),))
+        yield Contender("rawmask, plain", "plain", _rawmask(plain, data, backends[0], 0, False))
+    if not case.is_linear:  # which is bound by arithmetic, not by memory
+        source = data.inputs[0]
+        yield Contender("copy", "copy", lambda: (source.copy("K") if on_gpu else _copy(source),))
 
-    if {"torch", "compile", "liger", "quack", "cce"} & set(peers) and find_spec("torch"):
-        from bench import torch_peers
 
-        yield from torch_peers.contenders(case, data, on_gpu, peers)
-    if "jax" in peers and find_spec("jax") and find_spec("optax"):
+def uploaded(data: Data) -> Data:
+    upload = get_device().upload
+    return Data([upload(x) for x in data.inputs], *map(upload, data[1:]))
+
+
+def serves(peer: str, case: Case, on_gpu: bool) -> bool:
+    is_plain_rows = case.loss == "cross_entropy" and len(case.shape) == 2 and not case.option
+    has_expressions = on_gpu and case.loss in LOSSES[:3] and not case.option
+    return {
+        "cupy": has_expressions or case.loss == "confusion_matrix",
+        "liger": on_gpu and (is_plain_rows or case.is_linear),
+        "quack": on_gpu and is_plain_rows,
+        "cce": on_gpu and case.is_linear,
+    }.get(peer, True)
+
+
+def theirs(peer: str, case: Case, data: Data, placed: Data) -> list[Contender]:
+    """A peer's ways to the answer. `placed` is the data where rawmask has it."""
+    on_gpu = placed is not data
+    for package in PEERS[peer][1:]:
+        if not find_spec(package):
+            raise ModuleNotFoundError(f"{package} is not installed")
+    if peer == "cupy" and case.loss == "confusion_matrix":
+        name = "CuPy" if on_gpu else "NumPy"
+        return [Contender(name, "peer", lambda: (_bincount(placed),), capture=None)]
+    if peer == "cupy":
+        return [Contender("CuPy", "peer", lambda: array_expressions(get_device().xp, case, placed))]
+    if peer == "jax":
         from bench import jax_peer
 
-        yield from jax_peer.contenders(case, data, on_gpu)
-    if "cupy" in peers and on_gpu and case.loss in LOSSES[:3] and not case.option:
-        yield Contender("CuPy", "peer", lambda: array_expressions(get_device().xp, case, placed))
-    if case.loss == "confusion_matrix":
-        yield Contender(
-            "CuPy" if on_gpu else "NumPy", "peer", lambda: (_bincount(placed),), capture=None
-        )
+        return [jax_peer.contender(case, data, on_gpu)]
+    from bench import torch_peers
+
+    return list(torch_peers.contenders(peer, case, data, on_gpu))
 
 
 def _bincount(data: Data) -> Any:
@@ -88,21 +110,23 @@ def _as_numpy(result: Any) -> np.ndarray:
 
 
 def objective(
-    library: Any, case: Case, kept: int, without: str = "", **more: Any
+    library: Any, case: Case, kept: int, with_option: bool = True, **more: Any
 ) -> Callable[..., Any]:
-    """`(*inputs, target, mask, **keywords) -> loss`, with rawmask or its adapter."""
+    """`(*inputs, target, mask, extra, **keywords) -> loss`, with rawmask or its adapter."""
     formula = _FORMULAS.get(case.loss)
     function = library.fused_loss(formula) if formula else getattr(library, case.loss)
-    options = {name: x for name, x in case.options.items() if name != without} | more
-    options |= {"max_kept": kept} if "linear" in case.loss else {}
+    more |= {"max_kept": kept} if case.is_linear else {}
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        *arrays, mask = arguments
+        *arrays, mask, extra = arguments
         if case.loss == "gaussian_nll_loss":  # whose variance comes after its target
             arrays.append(arrays.pop(1))
-        result = function(
-            *arrays, **options, **keywords, **({"mask": mask} if case.needs_mask else {})
-        )
+        elif case.loss == "masked_mean":
+            arrays.pop()
+        keywords |= case.keywords(extra, with_option) | more
+        if library is not rm and "class_weight" in keywords:
+            keywords["weight"] = keywords.pop("class_weight")
+        result = function(*arrays, **keywords, **({"mask": mask} if case.needs_mask else {}))
         if case.loss == "token_stats":
             return (0.1 * result.entropy + result.log_prob).mean()
         return getattr(result, "matrix", result)
@@ -110,20 +134,20 @@ def objective(
     return call
 
 
-def _rawmask(case: Case, data: Data, backend: str, kept: int, without: str = "") -> Run:
-    function = objective(rm, case, kept, without, backend=backend)
+def _rawmask(case: Case, data: Data, backend: str, kept: int, with_option: bool = True) -> Run:
+    function = objective(rm, case, kept, with_option, backend=backend)
 
     def loss_only() -> tuple[Any, ...]:
-        return (value_of(function(*data.inputs, data.target, data.mask)),)
+        return (value_of(function(*data.inputs, *data[1:])),)
 
     def fused() -> tuple[Any, ...]:
-        loss = function(*data.inputs, data.target, data.mask, grad=True)
+        loss = function(*data.inputs, *data[1:], grad=True)
         return loss.value, loss.grad
 
     def through_tape() -> tuple[Any, ...]:
         tape = rm.Tape()
         variables = [tape.watch(x) for x in data.inputs]
-        loss = function(*variables, data.target, data.mask)
+        loss = function(*variables, *data[1:])
         return loss.value, *tape.gradient(loss.sum() if loss.ndim else loss, variables)
 
     if case.mode == "loss":
@@ -138,10 +162,10 @@ _pool = ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS)
 def _copy(source: np.ndarray) -> np.ndarray:
     """With as many threads as the others have. One thread alone does not reach the limit."""
     if source.nbytes < 2**22:
-        return source.copy()
+        return source.copy("K")
     copy = np.empty_like(source)
     parts = (
-        np.array_split(x.reshape(-1).view(np.uint8), numba.config.NUMBA_NUM_THREADS)
+        np.array_split(x.ravel("K").view(np.uint8), numba.config.NUMBA_NUM_THREADS)
         for x in (copy, source)
     )
     list(_pool.map(np.copyto, *parts))

@@ -18,7 +18,7 @@ from bench.cases import Case
 from bench.measure import Result
 
 _PACKAGES = (
-    r"numpy|numba.*|ml.dtypes|torch|triton|jax|optax|cupy.*|liger.kernel|quack.*|cut.cross.entropy"
+    r"numpy|numba.*|ml.dtypes|torch|triton|jax|cupy.*|liger.kernel|quack.*|cut.cross.entropy"
 )
 
 
@@ -104,14 +104,21 @@ def summary(results: list[Result]) -> str:
     return markdown(lines)
 
 
+def write(path: Path, text: str) -> None:
+    """A run that is killed leaves the old file or the new one, whole."""
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(f"{text}\n", encoding="utf-8")
+    draft.replace(path)
+
+
 def write_json(path: Path, results: list[Result], on_gpu: bool) -> None:
-    path.write_text(json.dumps({**environment(on_gpu), "results": results}, indent=1) + "\n")
+    write(path, json.dumps({**environment(on_gpu), "results": results}, indent=1))
 
 
 def plot(path: Path, results: list[Result]) -> bool:
     """Time against kept fraction, for each case that was run with several. False if none was."""
     groups: dict[str, list[Result]] = defaultdict(list)
-    for result in results:
+    for result in (x for x in results if x["contenders"]):
         title = str(Case(**result["case"] | {"kept": 1.0})).replace(", 100% kept", "")
         groups[title].append(result)
     groups = {title: group for title, group in groups.items() if len(group) > 1}

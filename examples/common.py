@@ -76,8 +76,10 @@ def compare(
     measure: str, model: float, baseline: float, name: str, higher_is_better: bool = False
 ) -> None:
     print(f"Held-out {measure}: {model:.4f}, against {baseline:.4f} for {name}.")
-    if not (model > baseline if higher_is_better else model < baseline):
-        sys.exit("The model did not beat the baseline.")
+    # A model that has learnt only the baseline would beat it half the time, by chance.
+    error, to_beat = (1 - model, 1 - baseline) if higher_is_better else (model, baseline)
+    if not error < to_beat - abs(to_beat) / 3:
+        sys.exit("The model did not beat the baseline by a third of its error.")
 
 
 def digits() -> tuple[np.ndarray, np.ndarray]:

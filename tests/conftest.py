@@ -34,12 +34,29 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="every loss with every dtype and GPU")
     parser.addoption("--hardware", action="store_true", help="only the tests on a real GPU")
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--at-once", action="store_true", help="print each failure as it happens")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: runs only with --all")
     config.addinivalue_line("markers", "slow: left out of `make test`")
     config.addinivalue_line("markers", "hardware: runs only where there is a real GPU")
+    if config.getoption("at_once") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailuresAtOnce(config))
+
+
+class FailuresAtOnce:
+    """A run that is killed never gets to pytest's own summary."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            terminal = self.config.get_terminal_writer()
+            terminal.write(f"\n{report.longreprtext}\nFAILED {report.nodeid}\n", flush=True)
+
+    pytest_collectreport = pytest_runtest_logreport
 
 
 def pytest_sessionfinish():

@@ -1,15 +1,14 @@
 """The benchmarks run and report what they should. No test looks at a speed."""
 
 import json
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from bench import __main__ as command
-from bench import contenders, gpu_report, host_path, measure
-from bench.cases import CPU_SUITE, GPU_SUITE, Case
+from bench import contenders, host_path, measure
+from bench.cases import CPU_SUITE, GPU_SUITE, LOSSES, OPTIONS, Case
 from tests import backends
 
 SMALL = [
@@ -30,22 +29,23 @@ class OneCall:
         return None
 
 
+def small(loss, option="", **more):
+    shape = (20, 8, 130) if "linear" in loss else (3, 11, 4, 4)
+    mode = "loss" if loss == "confusion_matrix" else "fused"
+    return Case(loss, shape, 0.5, mode, option=option, **more)
+
+
+EVERY_CASE = [*map(small, LOSSES), *(small(x[0], option) for option, x in OPTIONS.items())]
+
+
 @pytest.mark.parametrize(
-    "case",
-    [
-        Case("cross_entropy", (20, 130), 0.5, option="softcap"),
-        Case("token_stats", (20, 130), 0.5),
-        Case("distillation_loss", (20, 130), 0.5),
-        Case("dice_loss", (2, 5, 4, 4), 0.9),
-        Case("mse_loss", (2, 5, 4), 0.9, option="by_axis"),
-        Case("gaussian_nll_loss", (300,), 0.5),
-    ],
-    ids=str,
+    "case", [*EVERY_CASE, small("distillation_loss", channels_last=True)], ids=str
 )
-def test_the_peers_written_by_hand_agree_with_rawmask(case):
-    pytest.importorskip("torch")
-    result = measure.measure(case, ["cpu"], ["torch"], 2, OneCall())
-    assert "PyTorch" in {row["name"] for row in result["contenders"]} and not result["left_out"]
+def test_the_peers_agree_with_rawmask(case):
+    pytest.importorskip("torch"), pytest.importorskip("jax")
+    result = measure.measure(case, ["cpu"], ["torch", "jax"], 2, OneCall())
+    assert {"PyTorch", "JAX"} < {row["name"] for row in result["contenders"]}
+    assert not result["left_out"] and command.parse(case.flags)[1] == [case]
 
 
 @pytest.mark.parametrize("case", SMALL, ids=str)
@@ -55,7 +55,7 @@ def test_pytorch_and_array_expressions_agree_with_rawmask(case):
     assert {"PyTorch", "rawmask.torch"} <= {row["name"] for row in result["contenders"]}
     assert not result["left_out"]
     if case.loss != "linear_cross_entropy":
-        ours = next(contenders.everyone(case, case.data(), ["cpu"], [])).run()
+        ours = next(contenders.ours(case, case.data(), ["cpu"])).run()
         for actual, expected in zip(
             contenders.array_expressions(np, case, case.data()), ours, strict=True
         ):
@@ -86,12 +86,39 @@ def test_the_host_path_is_measured(capsys):
     assert capsys.readouterr().out.count("µs") == 2
 
 
-def test_a_peer_that_disagrees_is_not_timed(monkeypatch):
-    real = measure.everyone
-    wrong = contenders.Contender("wrong", "peer", lambda: (np.float32(99),))
-    monkeypatch.setattr(measure, "everyone", lambda *arguments: [*real(*arguments), wrong])
-    result = measure.measure(SMALL[2], ["cpu"], [], 2, OneCall())
-    assert len(result["contenders"]) == 2 and "off by" in result["left_out"]["wrong"]
+def failing_after(calls, run):
+    left = iter(range(calls))
+    return lambda: (next(left), run())[1]
+
+
+@pytest.mark.parametrize("role", ["peer", "rawmask"])
+def test_a_contender_that_disagrees_or_fails_costs_no_other_its_time(monkeypatch, role):
+    def with_others(*arguments, ours=measure.ours):
+        right, copy = ours(*arguments)
+        yield from (right, copy, contenders.Contender("wrong", role, lambda: (np.float32(99),)))
+        for calls in range(4):
+            yield contenders.Contender(f"after {calls}", role, failing_after(calls, right.run))
+
+    monkeypatch.setattr(measure, "ours", with_others)
+    monkeypatch.setattr(contenders, "find_spec", lambda _: None)
+    result = measure.measure(SMALL[2], ["cpu"], ["jax"], 2, OneCall())
+    assert [row["name"] for row in result["contenders"]] == ["rawmask", "copy"]
+    assert "off by" in result["left_out"]["wrong"] and len(result["left_out"]) == 6
+    assert "jax is not installed" in result["left_out"]["JAX"]
+    assert len(result["failed"]) == 5 * (role == "rawmask")
+
+
+@pytest.mark.hardware
+def test_no_case_keeps_memory_from_the_next(tmp_path):
+    cupy = pytest.importorskip("cupy")
+    flags = "--backend cupy --loss mse_loss --shape 300000 --kept 1 --rounds 0 --peers"
+    cupy.get_default_memory_pool().free_all_blocks()
+    before = (
+        cupy.get_default_memory_pool().total_bytes()
+        + 2 * cupy.cuda.Device().attributes["L2CacheSize"]
+    )
+    command.main(["--out", str(tmp_path), *flags.split()])
+    assert cupy.get_default_memory_pool().total_bytes() < before + 10**6
 
 
 def test_the_options_choose_the_cases():
@@ -100,20 +127,6 @@ def test_the_options_choose_the_cases():
     )
     chosen = command.parse("--loss mse_loss --shape 3 4 --dtype float16 --kept 0.5".split())[1]
     assert chosen == [Case("mse_loss", (3, 4), 0.5, dtype="float16")]
-
-
-@pytest.mark.skipif(bool(backends.REAL) or not backends.EMULATED, reason="this is the rehearsal")
-def test_the_gpu_report_rehearses(tmp_path):
-    assert gpu_report.main(["--out", str(tmp_path)]) == 0
-    report = (tmp_path / "report.md").read_text("utf-8")
-    assert "no GPU result" in report and report.count("| passed") == 4
-    assert len(list(tmp_path.iterdir())) <= 8
-    assert len(json.loads((tmp_path / "cpu.json").read_text())["results"]) == 2
-    rungs = [line.split("|") for line in (tmp_path / "ladder.log").read_text().splitlines()[2:]]
-    assert [float(rung[3]) for rung in rungs] == pytest.approx(
-        [5 / 3, 5 / 3, 4 / 3, 4 / 3, 1], abs=0.02
-    )
-    assert [rung[4].strip() for rung in rungs[:2]] == ["13%", "100%"]
 
 
 @pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
@@ -132,30 +145,3 @@ def test_a_users_kernel_enters_the_benchmark(tmp_path):
     command.main(["--kernel", kernel, "--out", str(tmp_path), *flags.split()])
     (result,) = json.loads((tmp_path / "gpu.json").read_text())["results"]
     assert "cross_entropy" in {row["name"] for row in result["contenders"]}
-
-
-@pytest.mark.hardware
-@pytest.mark.skipif(not backends.REAL_IS_EMULATED, reason="this is the rehearsal on real CuPy")
-def test_the_gpu_report_rehearses_on_the_stand_in_driver(tmp_path):
-    assert gpu_report.main(["--out", str(tmp_path)]) == 0
-    report = (tmp_path / "report.md").read_text("utf-8")
-    assert "no GPU result" in report and report.count("| passed") == 4 and " ms" not in report
-    for result in json.loads((tmp_path / "gpu.json").read_text())["results"]:
-        assert {"PyTorch", "CuPy"} < {row["name"] for row in result["contenders"]}
-
-
-def test_the_gpu_report_carries_on_past_a_failure(tmp_path, monkeypatch):
-    codes = {
-        "crash": "import os; os.abort()",
-        "hang": "import time; time.sleep(99)",
-        "fine": "pass",
-    }
-    steps = [
-        gpu_report.Step(name, [sys.executable, "-c", code], 2 if name == "hang" else 60)
-        for name, code in codes.items()
-    ]
-    assert len(gpu_report.steps(tmp_path, has_cupy=True, rehearsal=False)) == 5
-    monkeypatch.setattr(gpu_report, "steps", lambda *_: steps)
-    assert gpu_report.main(["--out", str(tmp_path)]) == 1
-    lines = (tmp_path / "report.md").read_text().splitlines()[-3:]
-    assert [line.split("|")[2].split()[0] for line in lines] == ["failed", "stopped", "passed"]

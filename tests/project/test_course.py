@@ -65,6 +65,14 @@ def test_from_scratch_is_an_ordinary_script():
     assert lines[1:4] == lines[5:] and float(lines[-1].split()[-1]) < 0.1
 
 
+def looks_alike(first, second):
+    """In every tile of 24 pixels. Releases of matplotlib differ in how they smooth edges."""
+    from PIL import Image
+
+    a, b = (np.array(Image.open(x).convert("RGB").reduce(24), int) for x in (first, second))
+    return a.shape == b.shape and abs(a - b).max() <= 8
+
+
 def test_the_pictures_are_drawn_from_real_traces(tmp_path):
     pytest.importorskip("matplotlib")
     from docs.tutorial import pictures
@@ -75,3 +83,19 @@ def test_the_pictures_are_drawn_from_real_traces(tmp_path):
     pictures.main(tmp_path)
     drawn, shipped = ({x.name for x in y.glob("*.png")} for y in (tmp_path, ROOT / "docs/tutorial"))
     assert drawn == shipped
+    for name in drawn:
+        assert looks_alike(tmp_path / name, ROOT / "docs/tutorial" / name), "run `make pictures`"
+
+
+@pytest.mark.parametrize(
+    ("learnt", "lucky", "baseline", "higher_is_better"),
+    [(0.03, 0.065, 0.066, False), (0.99, 0.89, 0.88, True), (-0.8, -0.51, -0.5, False)],
+)
+def test_an_example_fails_if_its_model_learns_only_the_baseline(
+    learnt, lucky, baseline, higher_is_better
+):
+    compare = runpy.run_path(str(ROOT / "examples/common.py"))["compare"]
+    compare("score", learnt, baseline, "a constant", higher_is_better)
+    for model in (lucky, np.nan):
+        with pytest.raises(SystemExit):
+            compare("score", model, baseline, "a constant", higher_is_better)

@@ -172,25 +172,22 @@ def test_weights_and_smoothing_are_not_applied_in_their_own_dtype():
 
 
 @pytest.mark.parametrize(
-    "transform",
+    ("transform", "cause"),
     [
-        lambda f: lambda x: torch.func.jvp(f, (x,), (x,))[1],
-        lambda f: torch.func.jacfwd(f),
-        lambda f: torch.func.grad(f),
+        (lambda f: lambda x: torch.func.jvp(f, (x,), (x,))[1], "no forward-mode derivative"),
+        (lambda f: torch.func.jacfwd(f), "no forward-mode derivative"),
+        (lambda f: torch.func.grad(f), "with functorch transforms"),
     ],
 )
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_compiled_transform_is_right_or_raises(transform, fullgraph):
+def test_a_compiled_transform_is_refused_for_its_cause(transform, cause, fullgraph):
     x, y = torch.randn(4, 5), torch.arange(4)
     torch.compiler.reset()
     compiled = torch.compile(
         transform(lambda x: ours.cross_entropy(x, y)), fullgraph=fullgraph, backend="aot_eager"
     )
-    try:
-        actual = compiled(x)
-    except RuntimeError:
-        return
-    torch.testing.assert_close(actual, transform(lambda x: F.cross_entropy(x, y))(x))
+    with pytest.raises(RuntimeError, match=cause):
+        compiled(x)
 
 
 @pytest.mark.parametrize("name", ["denominator", "label_smoothing", "logit_scale", "empty"])

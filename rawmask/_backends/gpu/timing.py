@@ -1,7 +1,7 @@
 """Timing on a real GPU. The benchmark and the lab share this."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -34,15 +34,15 @@ class EventClock:
         return self.cupy.cuda.get_elapsed_time(start, stop) / 1000 / calls
 
 
-def in_turn(runs: Mapping[str, Run], clock: Clock, rounds: int) -> Iterator[dict[str, float]]:
-    """Each round times every contender once, so that a noisy moment hits all alike."""
-    calls = {name: max(1, int(_SHORTEST_SAMPLE / clock.seconds(x, 2))) for name, x in runs.items()}
-    for _ in range(rounds):
-        yield {name: clock.seconds(run, calls[name]) for name, run in runs.items()}
+def calls_in_a_sample(run: Run, clock: Clock) -> int:
+    return max(1, int(_SHORTEST_SAMPLE / clock.seconds(run, 2)))
 
 
 def median_seconds(runs: Mapping[str, Run], rounds: int = 11) -> dict[str, float]:
+    """Each round times every contender once, so that a noisy moment hits all alike."""
     for run in runs.values():  # which compiles it
         run()
-    samples = list(in_turn(runs, EventClock(), rounds))
+    clock = EventClock()
+    calls = {name: calls_in_a_sample(run, clock) for name, run in runs.items()}
+    samples = [{x: clock.seconds(runs[x], calls[x]) for x in runs} for _ in range(rounds)]
     return {name: statistics.median(x[name] for x in samples) for name in runs}

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import importlib.metadata
 import os
 import re
 import shutil
@@ -13,15 +12,13 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import platformdirs
-
 from rawmask._arrays.device import NVRTC_OPTIONS, Program
 from rawmask._arrays.errors import BackendError
 from rawmask._arrays.linker import link_cubin
 from rawmask.lab._emulator.faults import CompileError
 
 HERE = Path(__file__).parent
-CACHE = platformdirs.user_cache_path("rawmask")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rawmask").expanduser()
 CUPYS_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # which it always appends
 SOURCE_NAME = "kernel.cu"
 
@@ -121,11 +118,13 @@ def registers_of(program: Program, architecture: int) -> int:
 
 
 def run_tool(name: str, *arguments: object) -> str:
-    """Run `nvdisasm` or `cuobjdump` from its wheel."""
-    files = importlib.metadata.files(f"nvidia-cuda-{name}")
-    tool = next(file.locate() for file in files or () if file.name == name)
+    """Run `nvdisasm` or `cuobjdump`, from its wheel or from a CUDA toolkit."""
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    if not (tool := find_nvidia_binary_utility(name) or shutil.which(name)):
+        raise BackendError(f"the lab needs NVIDIA's {name}: pip install nvidia-cuda-{name}")
     return subprocess.run(
-        [str(tool), *map(str, arguments)], check=True, capture_output=True, text=True
+        [tool, *map(str, arguments)], check=True, capture_output=True, text=True
     ).stdout
 
 
