@@ -29,8 +29,8 @@ test-real-cupy:
 
 test-oldest-numba:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/with-test-oldest-numba
-	$(VENV)-oldest/bin/python -m pytest -n auto -q tests/losses tests/backends/test_numba_internals.py \
-	    tests/backends/test_processes.py -k "not emulator or test_reported_faults" $(ARGS)
+	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -q --sample tests/backends \
+	    tests/losses -k "not cupy@" $(ARGS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

@@ -28,11 +28,22 @@ QUICK = (
     "torch/test_torch_adapter.py::test_(it_is_a_drop_in|every_loss_with_rawmasks_keywords)",
     "cli/test_shards",
 )
+# Under the real CuPy and the oldest Numba, most tests would only repeat themselves. There,
+# `--sample` runs these and the tests that need hardware.
+SAMPLE = (
+    "test_every_kernel",
+    "arrays/",
+    "backends/test_(numba_internals|operations|processes)",
+    "test_reported_faults",
+    r"autodiff/.*@gpu",
+    r"test_masks.py.*@gpu",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="every loss with every dtype and GPU")
     parser.addoption("--hardware", action="store_true", help="only the tests on a real GPU")
+    parser.addoption("--sample", action="store_true", help="a few tests that meet every kernel")
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption("--at-once", action="store_true", help="print each failure as it happens")
 
@@ -41,6 +52,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: runs only with --all")
     config.addinivalue_line("markers", "slow: left out of `make test`")
     config.addinivalue_line("markers", "hardware: runs only where there is a real GPU")
+    config.addinivalue_line("markers", "silicon: the same, but an emulated driver will not do")
     if config.getoption("at_once") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(FailuresAtOnce(config))
 
@@ -73,8 +85,12 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if item.get_closest_marker("exhaustive") and not config.getoption("all"):
             return False
+        if item.get_closest_marker("silicon"):
+            return bool(backends.REAL) and not backends.REAL_IS_EMULATED
         if item.get_closest_marker("hardware"):
             return bool(backends.REAL)
+        if config.getoption("sample") and not re.search("|".join(SAMPLE), item.nodeid):
+            return False
         parameters = getattr(item, "callspec", None) and item.callspec.params
         on_hardware = any(str(x).endswith("@gpu") for x in (parameters or {}).values())
         return on_hardware or not config.getoption("hardware")

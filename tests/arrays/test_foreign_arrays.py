@@ -106,6 +106,7 @@ def test_a_pytorch_temporary_and_grad_out_on_a_side_stream(torch, cupy):
     assert_right(float(loss), seen)
 
 
+@pytest.mark.silicon
 def test_a_jax_temporary(jnp, cupy):
     x, y = jnp.asarray(X), jnp.asarray(Y)
     rm.cross_entropy(x, y, grad=True), (x * 0.0).block_until_ready()
@@ -116,6 +117,7 @@ def test_a_jax_temporary(jnp, cupy):
     assert not others[0].any()
 
 
+@pytest.mark.silicon
 def test_a_jax_array_is_no_grad_out(jnp):
     x = jnp.asarray(X)
     with pytest.raises(ValueError, match="read-only"):

@@ -71,7 +71,7 @@ def plain(torch, *arguments):
 
 @pytest.mark.parametrize("linear", [False, True])
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-@pytest.mark.skipif(backends.REAL_IS_EMULATED, reason="the emulator cannot run Triton's kernels")
+@pytest.mark.silicon  # the emulator cannot run Triton's kernels
 def test_torch_compile(torch, ours, mode, linear):
     torch.compiler.reset()
     compiled = torch.compile(objective(ours, linear), fullgraph=True, mode=mode)
@@ -210,6 +210,7 @@ def test_results_lie_in_pytorchs_own_memory(torch, ours, classes, reduction):
     assert all(x.untyped_storage().resizable() for x in (*results[0], linear))
 
 
+@pytest.mark.silicon
 @pytest.mark.parametrize("shape", [(43_000, 50_257), (400, 21, 512, 512), (2**28 + 8, 8)])
 def test_more_than_2_to_the_31_logits(torch, ours, shape):
     if torch.cuda.mem_get_info()[0] < 20e9:

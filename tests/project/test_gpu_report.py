@@ -9,13 +9,17 @@ import sys
 import sysconfig
 import time
 import venv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
-from bench import gpu_report
+import rawmask as rm
+from bench import contenders, gpu_report
 from bench.cases import KERNELS
+from bench.gpu_report import _shrunk
+from rawmask._arrays.device import get_device
 from tests import backends
 
 ROOT = Path(__file__).parents[2]
@@ -107,23 +111,16 @@ def test_the_steps_fit_the_time_and_start_with_every_kernel():
 @pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
 @pytest.mark.parametrize("names", KERNELS)
 def test_each_case_runs_the_kernels_that_it_is_named_after(names, monkeypatch):
-    from bench import contenders
-    from rawmask._arrays.device import get_device
-
     case, launched = KERNELS[names], []
+    # The number of positions decides nothing, as long as it fills a tile.
+    case = replace(case, shape=(64, case.shape[1])) if len(case.shape) == 2 else _shrunk(case)
     with backends.opened("cupy@emulator") as backend:
-        gpu, small = backend.emulator, gpu_report._shrunk(case)
-        shape = (64, *case.shape[1:]) if len(case.shape) == 2 else small.shape
-        data = contenders.uploaded((case := gpu_report.replace(case, shape=shape)).data())
+        data = contenders.uploaded(case.data())
         monkeypatch.setattr(get_device(), "launch", lambda x, *_: launched.append(x.name))
-        monkeypatch.setattr(gpu.driver, "finish", lambda *_: None)
+        monkeypatch.setattr(backend.emulator.driver, "finish", lambda *_: None)
         monkeypatch.setattr(get_device(), "multiply", lambda *_, **__: None)
-        function = contenders.objective(contenders.rm, case, 4)
-        function(
-            *data.inputs,
-            *data[1:],
-            **{"grad": True} if case.mode == "fused" and not case.is_linear else {},
-        )
+        options = {"grad": True} if case.mode == "fused" and not case.is_linear else {}
+        contenders.objective(rm, case, 4)(*data.inputs, *data[1:], **options)
     assert set(names.split(", ")) <= set(launched)
 
 
