@@ -134,10 +134,9 @@ def _exponentials(
     formula: Traits,
     storage: Storage,
 ) -> None:
-    # The two ways to a tanh may differ in the last bit, which a tiny entropy would show.
-    is_moderate = (
-        formula.transform == CAPPED and is_float32(storage.real) and not formula.has_entropy
-    )
+    # The two ways to a tanh may differ in the last bit. A tiny entropy or a high cap would show it.
+    is_moderate = formula.transform == CAPPED and is_float32(storage.real)
+    is_moderate &= not (formula.has_entropy or formula.has_high_cap)
     for part in range(0, count, PART):
         fetch_ahead(ahead + part * storage.size, PART * storage.size)
         logits, length, terms = advanced(x, part), min(PART, count - part), advanced(out, part)
