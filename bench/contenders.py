@@ -46,7 +46,7 @@ def ours(
     case: Case, data: Data, backends: list[str], kernel: Callable[..., Any] | None = None
 ) -> Iterator[Contender]:
     """rawmask, a copy, and the user's `kernel`. `data` is where the backends need it."""
-    on_gpu, kept = backends != ["cpu"], int(data.mask.sum()) if case.is_linear else 0
+    on_gpu, kept = backends != ["cpu"], int(to_host(data.mask).sum()) if case.is_linear else 0
     for backend in backends:
         name = f"rawmask {backend}" if on_gpu else "rawmask"
         contender = Contender(name, "rawmask", _rawmask(case, data, backend, kept))

@@ -197,6 +197,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--minutes", type=float, default=8, help="when it stops, at the latest")
     options = parser.parse_args(arguments)
     out, seconds, deadline = options.out.resolve(), 59 * options.minutes, time.monotonic()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped. The report has what was found."))
     has_cupy = True
     try:
         working_device()
@@ -224,5 +225,4 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped. The report has what was found."))
     sys.exit(main(sys.argv[1:]))

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -156,7 +155,7 @@ def test_a_killed_run_has_saved_its_results_and_named_its_failures(tmp_path):
     with subprocess.Popen(command, cwd=ROOT) as process:
         while process.poll() is None and not (report.exists() and "FAILED" in report.read_text()):
             time.sleep(0.1)
-        process.send_signal(signal.SIGINT)
+        process.terminate()
     lines = [x.split("|") for x in report.read_text().splitlines() if x.startswith("| ")]
     assert [x[3].split()[0] for x in lines[2:6]] == ["failed", "stopped", "passed", "started,"]
     assert "test_fails" in report.read_text() and "1 + 1" in (tmp_path / "b.log").read_text()
