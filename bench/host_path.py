@@ -37,6 +37,7 @@ def idle_cupy() -> SimpleNamespace:
     vars(kernel)["ptr"] = 0
     cuda = SimpleNamespace(
         runtime=SimpleNamespace(getDevice=int),
+        get_current_stream={0: SimpleNamespace(ptr=0)}.get,
         driver=mock.Mock(),
         Device=lambda _: SimpleNamespace(compute_capability="90", attributes=attributes),
     )

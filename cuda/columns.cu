@@ -117,5 +117,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
     }
     if (GRADIENT) write_gradient(call, position, any_kept, labels, grads);
   }
-  if (!call.is_backward) finish(call, block_sums(sums));
+  call.is_backward ? finish_backward(call) : finish(call, block_sums(sums));
 }

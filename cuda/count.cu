@@ -38,7 +38,7 @@ DEVICE Partial count_range(const Call& call, i64 begin, i64 end, int lane) {
 // Stores what turns a sequence's sum into its mean. Returns its share of the divisor.
 DEVICE double close_sequence(const Call& call, i64 sequence, double weight) {
   call.sequence_scales[sequence] = reciprocal_or_zero(weight);
-  return weight != 0;
+  return is_out_of_range(call, weight) ? not_a_number() : weight != 0;
 }
 
 // A warp takes one piece of one sequence at a time. Without sequence_mean, all is one sequence.
@@ -73,6 +73,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) count(const __grid_con
     for (int i = 0; i < pieces; i++) weight += piece_weights[sequence * pieces + i];
     own.weight += close_sequence(call, sequence, weight);
   }
-  const Partial all = block_sums(own);
-  if (threadIdx.x == 0) write_summary(call, all);
+  write_summary(call, own);
 }

@@ -152,5 +152,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_THREADS / THREADS)
             grad.at(logit_of(call, single.stored), 1, single.index == label));
     share.write_gradient(gradient, grad, !has_saved_rows(call));
   }
-  if (!call.is_backward) finish(call, threadIdx.x == 0 ? sums : Sums{});
+  call.is_backward ? finish_backward(call) : finish(call, threadIdx.x == 0 ? sums : Sums{});
 }

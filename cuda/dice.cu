@@ -156,5 +156,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) dice(const __grid_constant
     }
     __syncthreads();
   }
-  if (!GRADIENT) finish(call, block_sums(counted));
+  GRADIENT ? finish_backward(call) : finish(call, block_sums(counted));
 }

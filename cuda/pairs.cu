@@ -181,5 +181,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
                label == BAD ? not_a_number() : 0);
     }
   }
-  if (!call.is_backward) finish(call, block_sums(sums));
+  call.is_backward ? finish_backward(call) : finish(call, block_sums(sums));
 }

@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
       GRADIENT && vectors ? loop.scale * real_or(call.upstream, 0, Real(1)) : 0;
   double total = grid_sum(0, vectors, [&](i64 i) { return loop.vector(i * WIDTH, grad_factor); });
   total += grid_sum(vectors * WIDTH, call.positions, [&](i64 i) { return loop.element(i); });
-  if (call.is_backward) return;
+  if (call.is_backward) return finish_backward(call);
   const double weight = call.sample_weight.address ? loop.sums.weight : loop.counted;
   finish(call, block_sums({total, weight, loop.sums.count + loop.counted, loop.sums.invalid}));
 }

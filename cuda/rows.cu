@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_cons
       store(gradient + label * call.gradient.step,
             row_gradient(call, row, saved, gradient_scale(call)).at_label);
   }
-  if (call.is_backward) return;
+  if (call.is_backward) return finish_backward(call);
   // Counting comes last, because the passes above have no registers to spare for it.
   for (i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x; row < call.positions;
        row += i64(gridDim.x) * blockDim.x)

@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < call.positions;
          i += i64(gridDim.x) * blockDim.x)
       store(locate(call.gradient, i), gradient_at(call, i));
-    return;
+    return finish_backward(call);
   }
   Sums counted = {};
   sum_by_index<DICE_FIELDS>(call, [&](i64 position, double* sums) {

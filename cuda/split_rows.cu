@@ -26,6 +26,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     if (lane == 0) sums.count_position(call, row, label);
     conclude_row(call, row, label, found, lane == 0, sums);
   }
-  const Partial all = block_sums(sums);
-  if (threadIdx.x == 0) write_summary(call, all);
+  write_summary(call, sums);
 }

@@ -89,5 +89,5 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_con
     __syncthreads();
     tile.write(reinterpret_cast<Element*>(call.gradient.address) + first * classes);
   }
-  if (!call.is_backward) finish(call, block_sums(sums));
+  call.is_backward ? finish_backward(call) : finish(call, block_sums(sums));
 }

@@ -16,7 +16,10 @@ DEVICE char* locate(const Operand& operand, i64 position) {
 }
 
 DEVICE u64 load_bits(const Operand& operand, const char* address) {
-  if (operand.itemsize == 1) return *reinterpret_cast<const u8*>(address);
+  if (operand.itemsize == 1) {
+    const u32 byte = *reinterpret_cast<const u8*>(address);
+    return operand.one ? byte != 0 : byte;
+  }
   if (operand.itemsize == 2) return *reinterpret_cast<const u16*>(address);
   if (operand.itemsize == 4) return *reinterpret_cast<const u32*>(address);
   return *reinterpret_cast<const u64*>(address);
@@ -49,7 +52,9 @@ DEVICE Number real_or(const Operand& operand, i64 position, Number fallback) {
 template <class Number = Real>
 DEVICE Number class_weight_of(const Call& call, int label) {
   const Operand& weights = call.class_weight;
-  return weights.address ? load_real<Number>(weights, weights.address + label * weights.step) : 1;
+  if (!weights.address) return 1;
+  const Number weight = load_real<Number>(weights, weights.address + label * weights.step);
+  return weight < 0 ? not_a_number() : weight;
 }
 
 DEVICE Real sequence_scale(const Call& call, i64 position) {

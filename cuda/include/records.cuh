@@ -11,6 +11,7 @@ using u8 = unsigned char;
 #define DEVICE __device__ __forceinline__
 
 constexpr int MAX_AXES = 8, MAX_PARAMETERS = 6;
+constexpr double LEAST_WEIGHT = 0x1p-100, LARGEST_WEIGHT = 0x1p100;
 enum Kind { UNSIGNED, SIGNED, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
 // What stands in place of the label of a position that is not kept.
@@ -54,6 +55,7 @@ struct Intermediates {
   int* labels;
   double* sequence_scales;
   void *saved_rows, *table_gradient;
+  u64* fingerprint;
 };
 
 struct Scratch {
@@ -70,7 +72,7 @@ struct Batch {
 struct Options {
   i64 classes, has_labels, averages, keeps_all;
   i64 sentinel_count;
-  u64 sentinels[9];
+  u64 sentinels[17];
   i64 ignores_nan;
   double parameters[MAX_PARAMETERS], transform[4];
   float parameters32[MAX_PARAMETERS], transform32[4];

@@ -1,8 +1,7 @@
 // From the threads' sums to a call's Summary, with no further launch and no float atomics: each
 // block leaves a Partial, and the block that finishes last adds them up.
 #pragma once
-#include "operands.cuh"
-#include "reduce.cuh"
+#include "fingerprint.cuh"
 
 // One thread's share of a Partial.
 struct Sums {
@@ -68,22 +67,50 @@ DEVICE bool has_denominator(const Call& call) {
   return call.fixed_denominator >= 0 || call.denominator.address;
 }
 
+// NaN for one that is bad data.
 DEVICE double denominator_of(const Call& call) {
-  return real_or(call.denominator, 0, call.fixed_denominator);
+  const double given = real_or(call.denominator, 0, call.fixed_denominator);
+  return given >= 0 && isfinite(given) ? given : not_a_number();
 }
 
 DEVICE double reciprocal_or_zero(double x) { return x != 0 ? 1 / x : 0; }
 
-DEVICE Summary summary_of(const Call& call, const Partial& all, bool averages) {
-  const double divisor = has_denominator(call) ? denominator_of(call) : all.weight;
-  const double total = all.invalid ? not_a_number() : all.total;
-  const double mean = divisor != 0 ? total / divisor : isfinite(total) ? call.empty : total;
-  const double scale = averages ? reciprocal_or_zero(divisor) : 1;
-  return {averages ? mean : total, total, all.weight, divisor, scale, all.count, all.invalid};
+// The losses are multiplied by weights in the type of the arithmetic. Those of `count` positions
+// add up to `weight`. One among them that rounds to 0 does no harm.
+DEVICE bool is_out_of_range(const Call& call, double weight, i64 count = 1) {
+  return call.input.kind != FLOAT64 && weight != 0 &&
+         !(weight >= count * LEAST_WEIGHT && weight <= count * LARGEST_WEIGHT);
 }
 
-// For one thread, once `all` holds the sums over every position.
-DEVICE void write_summary(const Call& call, const Partial& all) {
+// A block's share of the class weights that are bad data. An infinite one may go unused.
+DEVICE int bad_class_weights(const Call& call) {
+  const Operand& weights = call.class_weight;
+  int bad = 0;
+#pragma unroll 1
+  for (int j = threadIdx.x; weights.address && j < call.classes; j += blockDim.x) {
+    const double weight = load_real<double>(weights, weights.address + j * weights.step);
+    bad += weight < 0 || (isfinite(weight) && is_out_of_range(call, weight));
+  }
+  return bad;
+}
+
+DEVICE Summary summary_of(const Call& call, const Partial& all, bool averages) {
+  const bool has_bad_weights = all.count && is_out_of_range(call, all.weight, all.count);
+  const double divisor = has_denominator(call) ? denominator_of(call) : all.weight;
+  const bool is_bad = has_bad_weights || (has_denominator(call) && isnan(divisor));
+  const i64 invalid = all.invalid ? all.invalid : is_bad;
+  const double total = invalid ? not_a_number() : all.total;
+  const double mean = divisor != 0 ? total / divisor : isfinite(total) ? call.empty : total;
+  const double scale = is_bad ? not_a_number() : averages ? reciprocal_or_zero(divisor) : 1;
+  return {averages ? mean : total, total, all.weight, divisor, scale, all.count, invalid};
+}
+
+// For the last block, whose threads bring their shares of the sums over every position.
+DEVICE void write_summary(const Call& call, Partial own) {
+  own.invalid += bad_class_weights(call);
+  const Partial all = block_sums(own);
+  if (call.fingerprint && threadIdx.x < WARP) call.fingerprint[threadIdx.x] = fingerprint_word(call);
+  if (threadIdx.x != 0) return;
   const Summary summary = *call.summary = summary_of(call, all, call.averages);
   if (call.value && call.input.kind == FLOAT64)
     *static_cast<double*>(call.value) = summary.value;
@@ -94,10 +121,15 @@ DEVICE void write_summary(const Call& call, const Partial& all) {
 // Every thread of the grid ends a forward pass with this. Thread 0 brings its block's sums.
 DEVICE void finish(const Call& call, Partial own) {
   if (!gather_in_last_block(call, own)) return;
-  Partial all = block_sums(own);
-  if (threadIdx.x != 0) return;
-  if (call.sequence_scales) all.weight = call.summary->weight;  // the sequences, as counted first
-  write_summary(call, all);
+  // The sequences were counted first.
+  if (call.sequence_scales) own.weight = threadIdx.x == 0 ? call.summary->weight : 0;
+  write_summary(call, own);
+}
+
+// And a backward pass with this.
+DEVICE void finish_backward(const Call& call) {
+  if (GRADIENT && call.fingerprint && is_last_block(call) && threadIdx.x < WARP)
+    compare_fingerprint(call);
 }
 
 // What every position's gradient is multiplied by, besides its weight and its upstream. A mean's

@@ -64,7 +64,19 @@ class CupyDevice:
 
     def device_of(self, array: DeviceArray) -> AbstractContextManager[None] | Device:
         """Make the GPU that holds `array` the current one."""
-        return _ALREADY_THERE if array.data.device_id == self.current() else array.device
+        index = array.data.device_id
+        if (stream := self.cuda.get_current_stream(index)).ptr > LEGACY_STREAM:
+            self._check_capture(stream)
+        return _ALREADY_THERE if index == self.current() else array.device
+
+    def _check_capture(self, stream: Stream) -> None:
+        pool = getattr(self.cuda.get_allocator(), "__self__", None)
+        if pool is self.xp.get_default_memory_pool() and stream.is_capturing():
+            raise BackendError(
+                "a graph is being captured with CuPy's default memory pool, which would hand its "
+                "memory to other arrays. Capture within cupy.cuda.using_allocator(pool.malloc), "
+                "for a cupy.cuda.MemoryPool() that you keep as long as the graph."
+            )
 
     def properties(self) -> Properties:
         """Of the current GPU."""

@@ -3,8 +3,9 @@
 import ctypes
 import sys
 import weakref
+from collections.abc import Collection
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -68,26 +69,41 @@ class Loan:
             stream = get_device().cuda.get_current_stream()
         self._hold = weakref.finalize(self, get_device().hold, imported, stream)
         self._hold.atexit = False
+        _loans.add(weakref.ref(self, _loans.discard))
 
     def view(self) -> DeviceArray:
         device, array = get_device(), self.imported
         pointer = device.pointer(array.data.ptr, array.nbytes, self, array.device.id)
         return device.xp.ndarray(array.shape, array.dtype, pointer, array.strides)
 
-    def give_back(self, is_done: bool) -> None:
-        """Order the library's later work, which may read or overwrite the array, after ours."""
-        device = get_device()
-        with self.imported.device:
-            if device.is_capturing():  # that would draw the library's stream into the graph
-                return
-            if library := library_of(self.value):
-                library.from_dlpack(self.imported)  # which is how DLPack asks for that
-            elif stream := _stream_of(self.value):
-                device.stream(stream).wait_event(device.cuda.get_current_stream().record())
+    @property
+    def lender(self) -> object:
+        """A library, a stream's handle, or None if there is nothing that could wait."""
+        return library_of(self.value) or _stream_of(self.value)
+
+
+_loans: set["weakref.ref[Loan]"] = set()  # for as long as a view of each lives
+
+
+def give_back(done: Collection[Loan] = ()) -> None:
+    """Order the lenders' later work, which may read or overwrite their arrays, after ours.
+
+    Every public function ends with this. No later call will use the loans that are `done`.
+    """
+    if not _loans:
+        return
+    device, live = get_device(), filter(None, [x() for x in list(_loans)])
+    for (lender, index), loan in {(x.lender, x.imported.device.id): x for x in live}.items():
+        with loan.imported.device:
+            if not lender or device.is_capturing():  # that would draw its stream into the graph
+                continue
+            if isinstance(lender, int):
+                device.stream(lender).wait_event(device.cuda.get_current_stream().record())
             else:
-                return
-        if is_done:
-            self._hold.detach()
+                cast(Any, lender).from_dlpack(loan.imported)  # which is how DLPack asks for that
+        for finished in done:
+            if (finished.lender, finished.imported.device.id) == (lender, index):
+                finished._hold.detach()
 
 
 def library_of(value: Any) -> Any:

@@ -78,11 +78,13 @@ def as_array(
             loans[name] = borrowed
         return borrowed.view()
     try:
-        array, marks = split_missing(value)
+        array, marks = split_missing(value, name)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
     if array.dtype.kind in "OSU":
-        raise TypeError(f"{name} is {type(value).__name__}; expected an array of numbers.")
+        found = f"{type(value).__name__}{f' of dtype {array.dtype}' * bool(array.ndim)}"
+        advice = f" If it has blanks, pass {name}.convert_dtypes()." * hasattr(value, "iloc")
+        raise TypeError(f"{name} is {found}; expected an array of numbers.{advice}")
     if marks is not None and missing is not None:
         missing[name] = marks
     elif marks is not None and marks.any():
@@ -142,11 +144,18 @@ def zeros_like(array: Array) -> Array:
         return namespace(array).zeros(array.shape, array.dtype)
 
 
+def as_dtype(array: Array, dtype: DType) -> Array:
+    """`array.astype(dtype)`. CuPy would take a boolean's byte for its value, which may be 255."""
+    with device_of(array):
+        is_flags = array.dtype.kind == "b" and on_device(array)
+        return (array.view(np.uint8) != 0 if is_flags else array).astype(dtype)
+
+
 def converted(array: Array, dtype: DType) -> Array:
     """`array.astype(dtype)`, except that broadcast axes stay broadcast."""
     distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     with device_of(array):
-        return namespace(array).broadcast_to(distinct.astype(dtype), array.shape)
+        return namespace(array).broadcast_to(as_dtype(distinct, dtype), array.shape)
 
 
 def float_dtype(array: Array, name: str) -> DType:

@@ -16,6 +16,11 @@ import numpy as np
 TESTS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 LOGIC = ("logical_and", "logical_or", "logical_not")
 FUNCTIONS = ("absolute", "exp", "log", "log1p", "sqrt", "tanh")
+MAX_OPERATIONS = 1000  # the time to compile them grows faster than their number
+TOO_LONG = (
+    f"it has more than {MAX_OPERATIONS:,} operations, with those of its derivatives. "
+    "For a long series, use pointwise_loss, which keeps a loop as a loop."
+)
 _known: weakref.WeakValueDictionary[object, Expression] = weakref.WeakValueDictionary()
 _births = itertools.count()
 
@@ -41,12 +46,14 @@ class Expression:
     namespace: ClassVar[SimpleNamespace]
     shape, ndim, size = (), 0, 1
     __array_ufunc__ = None
-    __hash__ = object.__hash__
 
     def __init__(self, name: str, operands: tuple[Expression, ...], number: float | None) -> None:
         self.name, self.operands, self.number, self.birth = name, operands, number, next(_births)
         self.is_test = name in TESTS + LOGIC or isinstance(number, bool)
         self.dtype = np.dtype(bool if self.is_test else float)
+        self.depth: int = 1 + max((x.depth for x in operands), default=-1)
+        if self.depth > MAX_OPERATIONS:
+            raise ValueError(TOO_LONG)
 
     __add__, __radd__ = _binary("add")
     __sub__, __rsub__ = _binary("subtract")
@@ -67,10 +74,15 @@ class Expression:
         return apply("logical_not", self)
 
     def astype(self, dtype: np.dtype, copy: bool = True) -> Expression:
-        if np.dtype(dtype).kind not in "f" + self.dtype.kind:
-            raise TypeError(f"a formula computes in floats, and has no {np.dtype(dtype)}.")
-        return self
+        wanted = np.dtype(dtype)
+        if wanted != self.dtype and not (self.is_test and wanted.kind == "f"):
+            raise TypeError(f"a formula computes in its input's type, and has no {wanted}.")
+        return self if wanted == self.dtype else _as_real(self)
 
+    __hash__ = _refusal(
+        "a formula cannot look a value up in a set or a dict. Compare it with ==, join the "
+        "comparisons with |, and choose with rm.where."
+    )
     __bool__ = _refusal(
         "a formula cannot branch on a value with if, and, or, min or max. Use "
         "rm.where(condition, a, b), & and |, rm.minimum or rm.maximum."
@@ -106,6 +118,15 @@ ZERO, ONE, FALSE, TRUE = map(lifted, (0, 1, False, True))
 
 def apply(name: str, *given: object) -> Expression:
     operands = [lifted(x) for x in given]
+    are_tests = all(x.is_test for x in operands)
+    if name in LOGIC and not are_tests:
+        raise TypeError("&, | and ~ take comparisons, not numbers. Write x != 0.")
+    if name in ("add", "subtract") and are_tests:
+        raise TypeError(
+            "on arrays, a sum of two comparisons is no count. Join them with |, or convert one "
+            "with .astype(float)."
+        )
+    name = "logical_and" if name == "multiply" and are_tests else name
     tests = len(operands) if name in LOGIC else int(name == "where")
     operands = [_as_test(x) if i < tests else x for i, x in enumerate(operands)]
     if name == "where" and all(x.is_test for x in operands):

@@ -7,13 +7,13 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Protocol, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from rawmask._arrays.device import Array, ArrayLike
-from rawmask._arrays.dtypes import DType, arithmetic_dtype
+from rawmask._arrays.device import Array, ArrayLike, on_device
+from rawmask._arrays.dtypes import DType, arithmetic_dtype, is_float
 from rawmask._arrays.placement import as_arrays, is_scalar, namespace
 from rawmask._autodiff.recording import operation, widened
 from rawmask._autodiff.variable import Variable, value_of
@@ -357,16 +357,41 @@ def transpose(x: Array, *, axes: Sequence[int] | None) -> Recorded:
 def take(x: Array, *, index: object) -> Recorded:
     xp, shape, dtype = namespace(x), x.shape, arithmetic_dtype(x.dtype)
     index = tuple(_index_part(x, part) for part in (index if type(index) is tuple else (index,)))
+    is_valid = None
+    if on_device(x) and is_float(x.dtype) and any(map(on_device, index)):
+        index, is_valid = _within_bounds(shape, index)
 
     def pullback(grad: Array) -> Array:
         scattered = xp.zeros(shape, dtype)
+        if is_valid is not None:
+            grad = xp.where(is_valid | (widened(grad) == 0), widened(grad), math.nan)
         if any(hasattr(part, "shape") for part in index):
             xp.add.at(scattered, index, widened(grad))  # an index may repeat
         else:
             scattered[index] = grad
         return scattered
 
-    return x[index], pullback
+    if is_valid is None:
+        return x[index], pullback
+    return xp.where(is_valid, widened(x[index]), math.nan).astype(x.dtype, copy=False), pullback
+
+
+def _within_bounds(shape: tuple[int, ...], index: tuple[Any, ...]) -> tuple[tuple[Any, ...], Array]:
+    """A GPU cannot raise, and would wrap around. Gives a safe index, and where it is valid."""
+    takes_axis = [part is not None and part is not Ellipsis for part in index]
+    safe, probe, is_valid = list(index), list(index), cast(Array, True)
+    for i, part in enumerate(index):
+        is_late = any(x is Ellipsis for x in index[:i])
+        axis = -sum(takes_axis[i:]) if is_late else sum(takes_axis[:i])
+        if on_device(part) and -len(shape) <= axis < len(shape):
+            part = part.astype(np.int64, copy=False)
+            fits = (part >= -shape[axis]) & (part < shape[axis])
+            safe[i], probe[i], is_valid = part * fits, [0, 0], fits & is_valid
+        elif takes_axis[i]:
+            probe[i] = slice(None) if isinstance(part, slice) else 0
+    # NumPy knows where the arrays' axes go in the result.
+    layout = np.empty((1,) * len(shape))[tuple(probe)].shape
+    return tuple(safe), is_valid.reshape(is_valid.shape + layout[layout.index(2) + 1 :])
 
 
 def _index_part(x: Array, part: Any) -> Any:

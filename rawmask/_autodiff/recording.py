@@ -1,7 +1,7 @@
 """The two ways in which a function on plain arrays becomes an operation of the tape."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import FLOAT32, INTEGERS, is_float, is_half
 from rawmask._arrays.errors import ShapeError
+from rawmask._arrays.foreign import give_back
 from rawmask._arrays.placement import (
     as_array,
     as_arrays,
@@ -18,6 +19,7 @@ from rawmask._arrays.placement import (
     scalar_like,
 )
 from rawmask._autodiff.expression import Expression, lifted
+from rawmask._autodiff.fingerprint import Fingerprint
 from rawmask._autodiff.tape import Backward, new_node
 from rawmask._autodiff.variable import Variable, is_watched, value_of
 
@@ -41,8 +43,11 @@ def operation(*, widen: bool) -> Callable[[Callable[..., Any]], Callable[..., An
                 if widen and any(is_half(x.dtype) for x in arrays):
                     value = _narrowed(value, arrays)
             shapes = [x.shape if is_watched(x) else None for x in inputs]
+            wanted = (x for x, shape in zip(pullbacks, shapes, strict=True) if shape is not None)
+            fingerprint = Fingerprint(function.__name__, _closed_over(wanted))
 
             def backward(gradient: Array) -> list[Array | None]:
+                fingerprint.check()
                 gradient = widened(gradient) if widen else gradient
                 return [
                     None if shape is None else sum_to_shape(pullback(gradient), shape)
@@ -87,13 +92,22 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
             )
         value, user_backward = result
         shapes = [x.shape if is_watched(x) else None for x in inputs]
+        given = map(value_of, (*inputs, *settings.values())) if any(map(is_watched, inputs)) else ()
+        fingerprint = Fingerprint(name, given)
 
         def backward(gradient: Array) -> list[Array | None]:
+            fingerprint.check()
             return _checked_gradients(name, user_backward(gradient.copy()), shapes, gradient)
 
         return _result(name, as_array(value, f"the output of {name}"), inputs, backward)
 
     return apply
+
+
+def _closed_over(pullbacks: Iterable[Any]) -> Iterator[object]:
+    """All that they will read. A sum's, for one, reads neither of its terms."""
+    for value in (x.cell_contents for pullback in pullbacks for x in pullback.__closure__ or ()):
+        yield from value if type(value) is tuple else (value,)
 
 
 def widened(x: Any) -> Any:
@@ -135,6 +149,7 @@ def sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _result(name: str, value: Array, inputs: Sequence[Any], backward: Backward) -> Any:
+    give_back()
     if not any(isinstance(x, Variable) for x in inputs):
         return value
     node = new_node(inputs, value.dtype, backward)

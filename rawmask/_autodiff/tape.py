@@ -15,9 +15,11 @@ from typing import overload
 from rawmask._arrays.device import Array, ArrayLike
 from rawmask._arrays.dtypes import DType, arithmetic_dtype, is_float
 from rawmask._arrays.errors import ShapeError
+from rawmask._arrays.foreign import give_back
 from rawmask._arrays.placement import (
     as_array,
     as_arrays,
+    as_dtype,
     device_of,
     float_dtype,
     is_scalar,
@@ -61,6 +63,8 @@ class Tape:
     It copies nothing: leave the arrays that it saw unchanged until the last `gradient`.
     """
 
+    _refuses_numbers = False  # while `value_and_grad` runs its function
+
     def watch(self, array: ArrayLike) -> Variable:
         """Start to record what is computed from an array.
 
@@ -75,10 +79,10 @@ class Tape:
                 raise ValueError("watch: this variable is on a tape already. Pass its .value.")
             array = array.value
         array = as_array(array, "the watched array")
-        if not is_float(array.dtype):
-            with device_of(array):
-                array = array.astype(float_dtype(array, "the watched array"))
-        return Variable(array, Node(self, array.dtype))
+        is_usual = is_float(array.dtype)
+        value = array if is_usual else as_dtype(array, float_dtype(array, "the watched array"))
+        give_back()
+        return Variable(value, Node(self, value.dtype))
 
     @overload
     def gradient(
@@ -115,6 +119,7 @@ class Tape:
                 _unshared(found[node], claimed) if node in found else zeros_like(x.value)
                 for x, node in zip(listed, wanted, strict=True)
             ]
+        give_back()
         return gradients[0] if isinstance(variables, Variable) else gradients
 
     def _node_of(self, variable: object, name: str) -> Node:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rawmask._arrays.device import Array
-from rawmask._arrays.errors import integer, warn
-from rawmask._arrays.placement import as_array, as_arrays, device_of, to_host, zeros_like
+from rawmask._arrays.errors import integer
+from rawmask._arrays.placement import as_array, as_arrays, device_of, to_host
 from rawmask._autodiff.tape import Tape
 from rawmask._autodiff.variable import Variable, is_watched, value_of
 
@@ -39,7 +39,11 @@ def value_and_grad(
         tape, arguments = Tape(), list(args)
         for index in chosen:
             arguments[index] = _map(tape.watch, args[index])
-        output = fn(*arguments, **kwargs)
+        tape._refuses_numbers = True
+        try:
+            output = fn(*arguments, **kwargs)
+        finally:
+            tape._refuses_numbers = False
         if has_aux:
             if not (isinstance(output, tuple | list) and len(output) == 2):
                 raise TypeError("With has_aux=True, the function must return (value, aux).")
@@ -135,11 +139,11 @@ def _gradients(tape: Tape, output: Variable, variables: list[Variable]) -> list[
     if is_watched(output):
         return tape.gradient(output, variables)
     if variables:
-        warn(
-            "value_and_grad: the function's output is not on the tape, so its gradient is 0. "
-            "A variable's .value is a constant, and so are a loss's total, weight and count."
+        raise TypeError(
+            "value_and_grad: the function's output is not on the tape, so it has no gradient. "
+            "Compute it from the arguments themselves: a variable's .value is a constant."
         )
-    return [zeros_like(x.value) for x in variables]
+    return []
 
 
 def _off_tape(x: Any) -> Any:

@@ -14,8 +14,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rawmask._arrays.device import Array, ArrayLike, on_device
 from rawmask._arrays.dtypes import DType
-from rawmask._arrays.foreign import is_foreign
+from rawmask._arrays.foreign import give_back, is_foreign
 from rawmask._arrays.placement import as_arrays, device_of, to_host
+from rawmask._autodiff.expression import Expression
 
 if TYPE_CHECKING:
     from rawmask._autodiff.tape import Node
@@ -52,7 +53,9 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
         if isinstance(other, list | tuple | range) or is_foreign(other):  # CuPy takes none of these
             other = as_arrays({"the variable": self.value, "the other": other})["the other"]
         with device_of(self.value):
-            return compare(self.value, value_of(other))
+            result = compare(self.value, value_of(other))
+        give_back()
+        return result
 
     return method
 
@@ -76,7 +79,6 @@ class Variable:
     """
 
     __module__ = "rawmask"
-    __hash__ = object.__hash__
 
     def __init__(self, value: Array, _node: Node | None = None) -> None:
         self.value = value
@@ -94,7 +96,18 @@ class Variable:
     def ndim(self) -> int:
         return self.value.ndim
 
+    def __hash__(self) -> int:
+        return hash(self.value) if isinstance(self.value, Expression) else object.__hash__(self)
+
     def __float__(self) -> float:
+        if self._node and self._node.tape._refuses_numbers:
+            raise TypeError(
+                "A Python number would lose this Variable's gradient. Use rawmask's functions, "
+                "such as rm.sqrt. To log it, use float(variable.value), or return it as aux."
+            )
+        return self._number()
+
+    def _number(self) -> float:
         if self.value.size != 1:
             raise TypeError(f"float() needs one number, but the shape is {self.shape}. Use .value.")
         return float(to_host(self.value).reshape(()))
@@ -106,7 +119,7 @@ class Variable:
         return round(float(self), digits)
 
     def __format__(self, spec: str) -> str:
-        return format(float(self), spec) if spec else repr(self)
+        return format(self._number(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         return f"Variable({self._describe_value()}{', watched' if self._node else ''})"

@@ -188,7 +188,7 @@ def main() -> None:
     help="A result for each index of these axes of the positions.",
 )
 @click.option("--denominator", type=float, help="Divide by this, not by the kept weight.")
-@click.option("--empty", type=float, help="The mean of nothing. [default: 0]")
+@click.option("--empty", type=float, help="The mean of nothing. [default: nan, or 0 with --grad]")
 @_flag("class_weight", metavar="FILE")
 @click.option("--class-mask", metavar="FILE", help="Non-zero allows a class.")
 @_flag("logit_scale", type=float)
@@ -212,10 +212,13 @@ def evaluate(loss: str, **flags: object) -> None:
 
     INPUT, TARGET and each FILE are .npy, .npz, .safetensors or .pt. FILE:KEY picks one of several
     arrays, and a quoted pattern such as 'logits-*.npy' a series of shards.
+
+    The exit status is 1 if nothing is kept or the result is NaN or inf, and 2 after an error.
     """
     given = {name: None if x is _NO_VALUE else x for name, x in flags.items() if x is not None}
     with _ending_in_one_line():
-        evaluate_files(loss, given)
+        has_score = evaluate_files(loss, given)
+    sys.exit(0 if has_score else 1)
 
 
 def _lab() -> ModuleType:

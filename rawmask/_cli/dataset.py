@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from rawmask._arrays.dtypes import INTEGERS
-from rawmask._arrays.errors import Finding, ShapeError, warn
+from rawmask._arrays.errors import Finding, ShapeError
 from rawmask._cli.stored import Block, FileError, StoredArray
 from rawmask._cli.wording import in_flags
 from rawmask._losses.sequences import ADDITIVE
@@ -34,21 +34,13 @@ def _fitted(array: StoredArray, shape: Shape, axis: int | None) -> StoredArray:
 
 
 def _vector_or_mask(array: StoredArray, positions: Shape) -> StoredArray:
-    """A `pos_weight` that fits the last axis is for that, whatever axes of size 1 its file has."""
+    """A `pos_weight` that cannot be shaped as a mask is may have spare axes of size 1."""
     sizes = tuple(size for size in array.shape if size != 1) or (1,)
-    last, is_mask = positions[-1:] or (1,), len(array.shape) == len(positions) > 1
-    if is_mask and sizes != last:
-        return array
+    last = positions[-1:] or (1,)
+    if len(array.shape) == len(positions) > 1:
+        if sizes != last or all(x in (1, n) for x, n in zip(array.shape, positions, strict=True)):
+            return array
     _shapes.check_vector("pos_weight", sizes, last[0], "index of the last axis")
-    if (
-        is_mask
-        and array.shape[-1:] != last
-        and all(x in (1, n) for x, n in zip(array.shape, positions, strict=True))
-    ):
-        warn(
-            f"pos_weight has shape {array.shape}, and is applied along the last axis. "
-            "For another axis, save it at full size."
-        )
     return array.with_shape((1,) * (len(positions) - 1) + positions[-1:])
 
 
@@ -74,7 +66,7 @@ class Dataset:
             axis = None
         self.axis = None if axis is None else _shapes.class_axis(input.shape, axis)
         self.has_labels, self.arrays = formula.has_labels, dict(arrays)
-        self.ignores_nan = ignores_nan
+        self.ignores_nan, self.soft_loss = ignores_nan, formula.for_probabilities
         if self.axis is not None and input.shape[self.axis] > MAX_ROW:
             raise ShapeError(
                 f"a row has {input.shape[self.axis]:,} elements; "
@@ -123,7 +115,7 @@ class Dataset:
         elif name == "target" and self.has_labels and self.axis is not None:
             # An error shows the shape in the file, not the one that it was fitted to.
             _shapes.check_labels(
-                input, wanted if array.shape == wanted else stored.shape, self.axis
+                input, wanted if array.shape == wanted else stored.shape, self.axis, self.soft_loss
             )
         elif array.shape != wanted:
             _shapes.check_same(input, array.shape)
@@ -196,12 +188,17 @@ class Dataset:
             values = values.astype(np.float64)
             is_whole = (values == np.rint(values)) & (abs(values) < 2.0**63)
             return np.where(is_whole, values, _NO_LABEL).astype(np.int64)
+        if name == "input" and self.has_labels and self.axis is None:  # predictions, or scores
+            if ((values == np.rint(values)) | (values != values)).all():
+                return np.where(abs(values) < 2.0**63, values, _NO_LABEL).astype(np.int64)
         return values
 
     def describe(self, finding: Finding, block: Block) -> str:
         """Bad data that was found in a block, by its place in the file."""
         name = finding.argument if finding.argument in self.arrays else "input"
         array, region = self.arrays[name], self.region(name, block)
+        if len(finding.position) != len(region):
+            return f"{array.label}: {in_flags(finding)}"
         position = tuple(
             min(part.start + i, part.stop - 1)
             for part, i in zip(region, finding.position, strict=True)

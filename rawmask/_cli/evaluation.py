@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import sys
-import warnings
 from typing import Any
 
 import click
@@ -13,16 +12,16 @@ import numpy as np
 import rawmask as rm
 from rawmask._arrays.device import working_device
 from rawmask._arrays.dtypes import FLOAT32, FLOAT64, arithmetic_dtype
-from rawmask._arrays.placement import float_dtype
+from rawmask._arrays.placement import float_dtype, to_host
 from rawmask._cli.dataset import OF_BOTH_STEPS, Dataset
 from rawmask._cli.formats import open_array, split_key
 from rawmask._cli.job import Job, parameters_of
 from rawmask._cli.outputs import Output, check_paths
-from rawmask._cli.report import report, report_confusion, warn
+from rawmask._cli.report import is_a_score, report, report_confusion
 from rawmask._cli.scoring import Scorer
 from rawmask._cli.shards import Shards, expand
 from rawmask._cli.stored import FileError, StoredArray
-from rawmask._cli.wording import flag, in_flags
+from rawmask._cli.wording import flag
 from rawmask._problem.call import with_table
 from rawmask._problem.catalogue import CATALOGUE, Formula, task_for
 from rawmask._problem.options import ALL_OPTIONS, check_options
@@ -41,8 +40,8 @@ _MATRICES = ("linear_weight", "teacher_weight")
 _REDUCING = ("reduction", "denominator", "empty", "grad_scale", "by_axis")
 
 
-def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
-    """`flags` holds only those that were given."""
+def evaluate_files(loss: str, flags: dict[str, Any]) -> bool:
+    """`flags` holds only those that were given. Returns whether there is a score."""
     shift, as_json = flags.pop("shift", False), flags.pop("json", False)
     paths: dict[str, str] = {
         name: flags.pop(name) for name in ("grad", "per_position") if name in flags
@@ -61,11 +60,7 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
     parameters = {name: x for name, x in flags.items() if name not in files}
     task = with_table(task_for(formula, parameters), settings, "denominator" in reducing)
 
-    with (
-        contextlib.ExitStack() as cleanup,
-        warnings.catch_warnings(record=True, action="default") as caught,
-        np.errstate(all="ignore"),
-    ):
+    with contextlib.ExitStack() as cleanup, np.errstate(all="ignore"):
         streamed = {name: x for name, x in files.items() if name in _STREAMED}
         whole = {name: open_array(x, cleanup) for name, x in files.items() if name not in streamed}
         if "class_mask" in files:
@@ -99,19 +94,19 @@ def evaluate_files(loss: str, flags: dict[str, Any]) -> None:
                 loss, shards, parameters, labels, backend, outputs, functools.partial(bar.update, 1)
             )
             if "num_classes" in parameters_of(loss):
-                show = functools.partial(
-                    report_confusion, job, rm.merge(map(job.call, job.parts()))
-                )
+                confusion = rm.merge(map(job.call, job.parts()))
+                show = functools.partial(report_confusion, job, confusion)
+                has_score = bool(to_host(confusion.count))
             else:
-                show = functools.partial(report, job, Scorer(job, task, settings).run())
+                score = Scorer(job, task, settings).run()
+                show = functools.partial(report, job, score)
+                has_score = is_a_score(score, "empty" in reducing)
         for output in outputs.values():
             output.complete()
         for output in outputs.values():
             output.publish()
-        messages = (in_flags(x.message) for x in caught if x.category is UserWarning)
-        for message in dict.fromkeys(x.split(": ", 1)[-1] for x in messages):
-            warn(message)
         show(as_json)
+    return has_score
 
 
 def _check_flags(loss: str, flags: dict[str, Any], paths: dict[str, str]) -> None:

@@ -82,7 +82,7 @@ def _contents(file: IO[bytes], path: str, files: ExitStack) -> Contents:
         if any(name.endswith("/data.pkl") for name in archive.namelist()):
             status = os.fstat(file.fileno())
             check_archive(path, (status.st_dev, status.st_ino, status.st_ctime_ns))
-            return _pytorch(path, None)
+            return _pytorch(path, file, is_old=False)
 
         def open_member(member: zipfile.ZipInfo, label: str) -> StoredArray:
             opened = files.enter_context(archive.open(member))
@@ -96,7 +96,7 @@ def _contents(file: IO[bytes], path: str, files: ExitStack) -> Contents:
             if not x.filename.startswith("__MACOSX")
         )
     if start[0] == 0x80 and _OLD_PYTORCH in start:
-        return _pytorch(path, file)
+        return _pytorch(path, file, is_old=True)
     raise ValueError("it is not a .npy, .npz, .safetensors or .pt file")
 
 
@@ -177,24 +177,27 @@ def _safetensors(file: IO[bytes], size: int, path: str) -> Contents:
     return dict(sorted(contents.items()))
 
 
-def _pytorch(path: str, old_format: IO[bytes] | None) -> Contents:
+def _pytorch(path: str, file: IO[bytes], is_old: bool) -> Contents:
     try:
         import torch
     except ImportError:
         raise ValueError("reading a .pt file needs PyTorch: pip install torch") from None
     try:
         with warnings.catch_warnings(action="ignore"):
-            if old_format:
-                old_format.seek(0)
-            content = torch.load(old_format or path, "cpu", weights_only=True, mmap=not old_format)
+            file.seek(0)
+            # Given a path, PyTorch would believe this extension.
+            is_mapped = not (is_old or path.endswith(".safetensors"))
+            content = torch.load(
+                path if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped
+            )
     except MemoryError:
         raise
     except Exception:  # PyTorch's loader raises many kinds, with messages of many lines
         raise ValueError(
             "it is damaged, or holds more than tensors, which is never unpickled"
         ) from None
-    if old_format:
-        _refuse_more(old_format, os.path.getsize(path) - old_format.tell())
+    if is_old:
+        _refuse_more(file, os.path.getsize(path) - file.tell())
 
     def tensors(value: Any, key: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, torch.Tensor):

@@ -21,6 +21,12 @@ def warn(message: str) -> None:
     click.echo(f"rawmask: warning: {printable(message)}", err=True)
 
 
+def is_a_score(score: Score, has_empty: bool) -> bool:
+    """`has_empty`: the caller has said what a mean of nothing is."""
+    value = score["total"] if score["value"] is None else score["value"]
+    return bool(np.isfinite(value).all() and (has_empty or np.any(score["count"])))
+
+
 def report(job: Job, score: Score, as_json: bool) -> None:
     result, formula = dict(score), job.formula
     kept, correct = int(np.sum(score["count"])), result.pop("correct", None)
@@ -35,7 +41,7 @@ def report(job: Job, score: Score, as_json: bool) -> None:
     elif len(unscored := np.argwhere(np.equal(score["weight"], 0))):
         where = f" at index {', '.join(map(_index, unscored[:20]))}" * bool(unscored.size)
         where += ", ..." * (len(unscored) > 20)
-        warn(f"nothing is left to score{where}, so the value means nothing there.")
+        warn(f"nothing is left to score{where}, so there is no mean.")
     if np.isnan(score["total"]).any() and (cause := job.first_nan or job.first_infinity):
         warn(f"the result is NaN. The first kept position that causes it is {cause}.")
     if as_json:

@@ -40,7 +40,7 @@ class Scorer:
 
     def _finish(self, part: Part, loss: rm.Loss, axes: Shape = (), sizes: Shape = ()) -> None:
         """The counts are kept apart for the indices of `axes`, which have these `sizes` in all."""
-        self.job.inspect(part, bool(np.isfinite(to_host(loss.total)).all()))
+        self.job.inspect(part, bool(np.isfinite(to_host(loss._total)).all()))
         counts, correct = {"count": to_host(loss.count)}, self.job.correct(part)
         if correct is not None:
             correct = np.moveaxis(correct, axes, range(len(axes)))
@@ -62,6 +62,8 @@ class Scorer:
         if splits or (self.wants_gradient and averages and self.denominator is None):
             for part in job.parts(only=self._counted()):
                 start = part.place[0].start if part.block else 0
+                if splits and not weights:  # which refuses a weight that the mean would cancel
+                    self._weight(part, "sequence_mean")
                 weights[start] += self._weight(part, options["reduction"])
         planned = sum(x != 0 for x in weights.values()) if splits else math.fsum(weights.values())
         scale = self.grad_scale * (_reciprocal(self._divisor(planned)) if averages else 1)
@@ -76,7 +78,7 @@ class Scorer:
             else:
                 loss = job.call(part, grad=True, grad_scale=scale * share, **options)
                 job.write_gradient(part, loss.grad)
-            total += share * float(to_host(loss.total))
+            total += share * float(to_host(loss._total))
             weight += float(to_host(loss.weight))
             self._finish(part, loss)
 
@@ -153,7 +155,12 @@ class Scorer:
         upstream = tape.gradient(loss, watched, np.full(loss.shape, self.grad_scale))
         for part in job.parts() if self.wants_gradient else ():
             self._through_tape(part, lambda x: x._sums, upstream[own(part)], **options)
-        return {name: getattr(loss, name)[()] for name in ("value", "total", "weight")} | self.sums
+        return {
+            "value": loss.value[()],
+            "total": loss._total[()],
+            "weight": loss.weight[()],
+            **self.sums,
+        }
 
     def _token_stats(self) -> Score:
         """The value is the mean log-probability."""
@@ -167,10 +174,10 @@ class Scorer:
                 output.write(part.place, np.rec.fromarrays(fields, output.dtype))
         scale = _reciprocal(sums["count"])
         return {
-            "value": sums["total"] * scale,
+            "value": sums["total"] * scale if scale else self.empty,
             **sums,
             "weight": float(sums["count"]),
-            "entropy": sums["entropy"] * scale,
+            "entropy": sums["entropy"] * scale if scale else self.empty,
         } | ({"perplexity": np.exp(-sums["total"] * scale)} if scale else {})
 
 

@@ -70,15 +70,15 @@ def _statements(
     constant: Callable[[float, bool], str],
 ) -> tuple[list[Statement], str]:
     """A name for each part that is long or used twice; and the outputs in those names."""
-    steps, uses = _in_order(outputs)
-    names = dict(zip(outputs[::-1], _RESULTS[::-1], strict=True))  # the first name wins
+    steps, uses = in_order(outputs)
+    names = dict(zip(map(id, outputs[::-1]), _RESULTS[::-1], strict=True))  # the first name wins
     statements: list[Statement] = []
-    texts: dict[Expression, tuple[str, int]] = {}
+    texts: dict[int, tuple[str, int]] = {}
 
     def text_of(x: Expression, least: int, is_beside_a_real: bool = False) -> str:
         if x.number is not None:
             return constant(x.number, is_beside_a_real)
-        text, tightness = texts.get(x, (x.name, _ATOM))
+        text, tightness = texts.get(id(x), (x.name, _ATOM))
         return text if tightness >= least else f"({text})"
 
     for step in steps:
@@ -89,24 +89,24 @@ def _statements(
         operands = zip(step.operands, least, strict=True)
         text = template.format(*(text_of(x, min(n, _ATOM), 0 < tightness < 4) for x, n in operands))
         is_costly = tightness == _ATOM and step.name != "absolute"
-        if step in names or uses[step] > 1 or len(text) > _LONGEST or is_costly:
-            name = names.get(step) or f"t{len(statements)}"
+        if id(step) in names or uses[id(step)] > 1 or len(text) > _LONGEST or is_costly:
+            name = names.get(id(step)) or f"t{len(statements)}"
             statements.append((name, text, step.is_test))
             text, tightness = name, _ATOM
-        texts[step] = text, tightness
+        texts[id(step)] = text, tightness
     return statements, ", ".join(text_of(x, 0) for x in outputs)
 
 
-def _in_order(outputs: Sequence[Expression]) -> tuple[list[Expression], Counter[Expression]]:
-    """The operations, each after its operands; and how often each is used."""
+def in_order(outputs: Sequence[Expression]) -> tuple[list[Expression], Counter[int]]:
+    """The operations, each after its operands; and how often each is used, by its `id`."""
     steps: list[Expression] = []
-    uses: Counter[Expression] = Counter()
+    uses: Counter[int] = Counter()
     waiting = [(x, False) for x in reversed(outputs)]
     while waiting:
         x, is_ready = waiting.pop()
-        uses[x] += not is_ready
+        uses[id(x)] += not is_ready
         if is_ready:
             steps.append(x)
-        elif uses[x] == 1 and x.operands:
+        elif uses[id(x)] == 1 and x.operands:
             waiting += [(x, True), *((operand, False) for operand in reversed(x.operands))]
     return steps, uses

@@ -4,10 +4,20 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rawmask._autodiff.expression import ONE, ZERO, Expression, Gradient, apply, lifted, symbol
+from rawmask._autodiff.expression import (
+    MAX_OPERATIONS,
+    ONE,
+    TOO_LONG,
+    ZERO,
+    Expression,
+    Gradient,
+    apply,
+    lifted,
+    symbol,
+)
 from rawmask._autodiff.tape import Node, Tape, backpropagate
 from rawmask._autodiff.variable import Variable, value_of
-from rawmask._fusion.printing import as_cuda, as_python
+from rawmask._fusion.printing import as_cuda, as_python, in_order
 
 
 class Source(NamedTuple):
@@ -15,6 +25,7 @@ class Source(NamedTuple):
 
     cuda: str
     python: str
+    constants: tuple[float, ...] = ()
 
     @property
     def digest(self) -> str:
@@ -34,7 +45,12 @@ def trace(formula: Callable[..., object], parameters: Sequence[str]) -> Source:
         root = result._node if isinstance(result, Variable) else None
         found: Any = backpropagate(root, Gradient(ONE), set(nodes)) if root else {}
         outputs = [_real(result), *(found[x].expression() if x in found else ZERO for x in nodes)]
-    return Source(as_cuda(outputs, names), as_python(outputs, names))
+    steps, _ = in_order(outputs)
+    if len(steps) > MAX_OPERATIONS:
+        raise ValueError(TOO_LONG)
+    leaves = (*outputs, *(x for step in steps for x in step.operands))
+    constants = sorted({x.number for x in leaves if x.number and x.number == x.number})
+    return Source(as_cuda(outputs, names), as_python(outputs, names), tuple(constants))
 
 
 def _real(result: object) -> Expression:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from rawmask._arrays.device import Array
+from rawmask._autodiff.fingerprint import Fingerprint
 from rawmask._backends import choose_backend
 from rawmask._problem.call import Call
 from rawmask._problem.catalogue import Task, variant
@@ -39,17 +40,21 @@ class Backward:
     saved: Arrays
     wants_second: bool
     early: Arrays = field(default_factory=dict)  # both gradients, for an upstream of 1
+    fingerprint: Fingerprint | None = None  # of the operands; a GPU's kernels compare their own
 
     @classmethod
-    def after(cls, call: Call, wants_second: bool) -> Self:
+    def after(cls, call: Call, wants_second: bool, is_later: bool) -> Self:
+        """If it `is_later`, the caller could change the arrays in between."""
         backward = cls(call.task, call.settings, call.library, {}, {}, wants_second)
         for name, array in call.arrays.items():
             if name in INPUTS:
                 backward.operands[name] = array
-            elif name in SAVED:
+            elif name in SAVED or name == "fingerprint":
                 backward.saved[name] = array
             elif name in ("gradient", "second_gradient") and call.task.formula.second_gradient:
                 backward.early[name] = array
+        if is_later:
+            backward.fingerprint = Fingerprint(call.task.formula.loss, backward.operands.values())
         return backward
 
     def of_value(self, upstream: Array) -> Gradients:
@@ -82,6 +87,8 @@ class Backward:
         return [self.run(self.task, dict(self.operands), table_gradient=upstream)["gradient"], None]
 
     def run(self, task: Task, operands: Arrays, **more: Array) -> Arrays:
+        if self.fingerprint:
+            self.fingerprint.check()
         call = Call(task, operands, self.settings, self.library)
         for name, array in (self.saved | more).items():
             call.attach(name, array)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rawmask._arrays.containers import check_labelled_axes
 from rawmask._arrays.device import Array, get_device
-from rawmask._arrays.errors import ARGUMENT_ERRORS, Message, named, warn
+from rawmask._arrays.errors import ARGUMENT_ERRORS, named
 from rawmask._arrays.foreign import Loan
 from rawmask._arrays.placement import as_arrays, common_type, is_literal
 from rawmask._autodiff.variable import Variable
 from rawmask._backends import Backend, choose_backend
+from rawmask._losses.labelled import check_labelled_axes
 from rawmask._losses.missing import mask_missing
 from rawmask._problem.call import WEIGHT_CANCELS, Call
 from rawmask._problem.catalogue import Task
@@ -25,10 +25,11 @@ def gather(
     options: Mapping[str, object],
     known: frozenset[str],
     loans: dict[str, Loan] | None = None,
+    is_watched: bool = False,
 ) -> tuple[dict[str, Array], Settings, Library]:
     """A call's arrays, all in one place; its other options; and whose arrays those are."""
     values: dict[str, Any] = {**operands}
-    settings = check_options(options, known, values, task.formula.keywords)
+    settings = check_options(options, known, values, task.formula.keywords, is_watched)
     if not (kind := common_type(values.values())):
         _unwrap_variables(task, values)
         if not (kind := common_type(values.values())):
@@ -53,7 +54,7 @@ def _converted(
     """Lists, tensors and containers as arrays in one place, with their missing values masked."""
     if "grad_out" in values and is_literal(values["grad_out"]):
         raise TypeError(f"grad_out is {type(values['grad_out']).__name__}; expected an array.")
-    check_labelled_axes(values)
+    check_labelled_axes(task, values)
     missing: dict[str, np.ndarray] = {}
     arrays = as_arrays(values, settings.backend not in (None, "cpu"), loans, missing)
     mask_missing(task, arrays, missing)
@@ -63,19 +64,19 @@ def _converted(
 def start(
     name: str, task: Task, arrays: dict[str, Array], settings: Settings, library: Library
 ) -> tuple[Call, Backend]:
-    """Check the arrays, and warn of what can hardly be meant. `name` is the public function's."""
+    """Check the arrays. `name` is the public function's."""
     try:
         call = Call(task, arrays, settings, library)
-        backend = choose_backend(call)
+        if (
+            "sample_weight" in arrays
+            and settings.reduction == "sequence_mean"
+            and library.is_on_host
+        ):
+            if _weighs_only_sequences(library.view(arrays["sample_weight"])):
+                raise ValueError(WEIGHT_CANCELS)
+        return call, choose_backend(call)
     except ARGUMENT_ERRORS as error:
         raise named(name, error) from None
-    warning = call.problem.warning
-    if "sample_weight" in arrays and settings.reduction == "sequence_mean" and library.is_on_host:
-        cancels = not warning and _weighs_only_sequences(library.view(arrays["sample_weight"]))
-        warning = WEIGHT_CANCELS if cancels else warning
-    if warning:
-        warn(Message(f"{name}: ", warning))
-    return call, backend
 
 
 def _weighs_only_sequences(weights: np.ndarray) -> bool:
@@ -87,4 +88,5 @@ def _weighs_only_sequences(weights: np.ndarray) -> bool:
         largest = part.max(axis=axes, keepdims=True)
         if not ((part == largest) | (part == 0)).all():
             return False
-    return len(np.unique(largest[largest != 0])) > 1
+    is_repeated = np.count_nonzero(weights) > np.count_nonzero(largest)  # and so no accident
+    return bool(is_repeated) and len(np.unique(largest[largest != 0])) > 1

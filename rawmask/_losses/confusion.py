@@ -12,8 +12,16 @@ import numpy as np
 
 from rawmask._arrays.device import Array, ArrayLike, on_device
 from rawmask._arrays.dtypes import INTEGERS, native
-from rawmask._arrays.errors import ARGUMENT_ERRORS, Keyword, ShapeError, about, integer, named
-from rawmask._arrays.foreign import Loan, library_of
+from rawmask._arrays.errors import (
+    ARGUMENT_ERRORS,
+    Keyword,
+    Message,
+    ShapeError,
+    about,
+    integer,
+    named,
+)
+from rawmask._arrays.foreign import Loan, give_back, library_of
 from rawmask._arrays.placement import device_of, namespace
 from rawmask._losses.calls import gather, start
 from rawmask._losses.docstrings import documented
@@ -138,9 +146,30 @@ def classes_of(input: Shape, target: Shape, num_classes: int | None, axis: int) 
         raise ShapeError(
             about("input", f"has {classes} classes, but ", Keyword("num_classes", num_classes), ".")
         )
-    if not 0 < classes <= MAX_CLASSES:
-        raise ShapeError(f"there are {classes:,} classes; expected 1 to {MAX_CLASSES:,}.")
+    if classes == 1:
+        raise ShapeError(
+            Message(
+                "there is one class, which would always be predicted. For one score for each "
+                "position, compare it with a threshold, in the target's shape, and pass ",
+                Keyword("num_classes", 2),
+                ".",
+            )
+        )
+    if not 1 < classes <= MAX_CLASSES:
+        raise ShapeError(f"there are {classes:,} classes; expected 2 to {MAX_CLASSES:,}.")
     return classes
+
+
+def _not_predictions(input: Array) -> str:
+    advice = [
+        "For class numbers that are stored as floats, pass input.astype(int).",
+        "For one score for each position, compare it with a threshold.",
+    ]
+    if not on_device(input):
+        finite = input[np.isfinite(input)]
+        del advice[int((finite == np.rint(finite)).all())]
+    found = f"input has the target's shape and dtype {input.dtype}; expected integer predictions."
+    return " ".join([found, *advice])
 
 
 def ignored_classes(sentinels: Iterable[float], classes: int) -> tuple[int, ...]:
@@ -176,10 +205,7 @@ def confusion_matrix(
         classes = classes_of(given.shape, arrays["target"].shape, num_classes, axis)
         if given.shape == arrays["target"].shape:
             if native(given.dtype) not in INTEGERS and given.size:
-                raise TypeError(
-                    f"input has the target's shape and dtype {given.dtype}; expected integer "
-                    "predictions. For one score for each position, compare it with a threshold."
-                )
+                raise TypeError(_not_predictions(given))
             arrays |= {"input": absent_input(given, (*given.shape, classes)), "prediction": given}
             task = task._replace(axis=-1)
     except ARGUMENT_ERRORS as error:
@@ -189,7 +215,6 @@ def confusion_matrix(
     with device_of(given):
         call.attach("matrix", namespace(given).zeros((classes, classes), np.int64))
         chosen.forward(call, False, False)
-    for loan in loans.values():
-        loan.give_back(is_done=True)
+    give_back(loans.values())
     count, invalid = (summary_field(arrays["summary"], x) for x in ("count", "invalid"))
     return Confusion(arrays["matrix"], count, invalid, ignored_classes(task.sentinels, classes))

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar, Unpack, cast
 
 from rawmask._arrays.device import ArrayLike
 from rawmask._arrays.errors import named
-from rawmask._fusion.tracing import trace
+from rawmask._fusion.tracing import Source, trace
 from rawmask._losses.docstrings import documented
 from rawmask._losses.evaluate import run
 from rawmask._losses.result import Loss
@@ -22,6 +22,7 @@ Result = TypeVar("Result", covariant=True)
 
 _TAKEN = ALL_OPTIONS | {"input", "target", "ignore_value", "group"}
 _OWN = "parameter "  # before a user's names, so that none can mean something else inside
+_known: dict[str, Formula] = {}
 
 
 class FusedLoss(Protocol[Result]):
@@ -84,9 +85,18 @@ def traced_formula(formula: Callable[..., object]) -> Formula:
     except (TypeError, ValueError) as error:
         named(f"fused_loss: {formula.__name__}", error)
         raise
-    return Formula(
-        formula.__name__, "pointwise", "fused", parameters, source=source, second_input="target"
-    )
+    return _fused(formula.__name__, parameters, source)
+
+
+class _Fused(Formula):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _fused, (self.loss, self.parameters, self.source)
+
+
+def _fused(name: str, parameters: tuple[Parameter, ...], source: Source) -> Formula:
+    """Equal formulas are one object, because what is compiled is kept for each object."""
+    entry = _Fused(name, "pointwise", "fused", parameters, source=source, second_input="target")
+    return _known.setdefault(repr((name, parameters, source.python)), entry)
 
 
 def _keywords_of(formula: Callable[..., object]) -> dict[str, inspect.Parameter]:

@@ -53,7 +53,7 @@ MEANINGS = {
     "sample_weight": "A weight for each position, shaped as a mask is. A weight of 0 masks.",
     "reduction": '"mean", "sum", "none", or "sequence_mean" for the mean of the sequences\' means.',
     "denominator": "What a mean divides by, in place of the kept weight.",
-    "empty": "The value of a mean whose divisor is 0.",
+    "empty": "The value of a mean whose divisor is 0. None means NaN, or 0 if a gradient is taken.",
     "by_axis": "An axis of the positions, or a tuple of them. Each index gets its own result.",
     "grad": "Also computes `loss.grad`, the input's gradient.",
     "grad_out": "The array to write that gradient to. It may be the input.",
@@ -102,7 +102,7 @@ def arguments_section(names: Iterable[str], meanings: dict[str, str]) -> str:
 
 
 def documented(
-    options: type | None = None, *, like: str = "", empty: float = 0.0
+    options: type | None = None, *, like: str = "", empty: float | None = None
 ) -> Callable[[Function], Function]:
     """Spell `**options` out in the signature, and add the arguments and result to the docstring.
 

@@ -7,7 +7,7 @@ from typing import Any
 from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import FLOAT64, DType, is_float
 from rawmask._arrays.errors import ARGUMENT_ERRORS, named
-from rawmask._arrays.foreign import Loan
+from rawmask._arrays.foreign import Loan, give_back
 from rawmask._arrays.placement import device_of
 from rawmask._autodiff.variable import Variable, is_watched
 from rawmask._backends import Backend
@@ -21,7 +21,7 @@ from rawmask._problem.catalogue import CATALOGUE, Formula, Task, task_for
 from rawmask._problem.grad_out import check_grad_out
 from rawmask._problem.library import as_bytes, is_loadable
 from rawmask._problem.options import ALL_OPTIONS, Settings, remembered
-from rawmask._problem.record import MAX_AXES, PARAMETER_ARRAYS
+from rawmask._problem.record import FINGERPRINT_WORDS, MAX_AXES, PARAMETER_ARRAYS
 
 _OPTIONAL = frozenset(("class_weight", "class_mask", "linear_bias", "teacher_bias"))
 _ARRAYS = frozenset(("target", *FACTORS, *TEACHERS, *PARAMETER_ARRAYS, *_OPTIONAL))
@@ -52,10 +52,13 @@ def run(formula: str | Formula, arguments: dict[str, Any]) -> Loss:
     task, operands = split(formula, arguments)
     inputs: tuple[Any, ...] = operands["input"], operands.get(formula.second_input or "")
     first, second = is_watched(inputs[0]), is_watched(inputs[1])
+    watched = inputs if first or second else ()
     loans: dict[str, Loan] = {}
     try:
-        arrays, settings, library = gather(task, operands, options, ALL_OPTIONS, loans)
-        if (first or second) and settings.grad:
+        arrays, settings, library = gather(
+            task, operands, options, ALL_OPTIONS, loans, first or second
+        )
+        if watched and settings.grad:
             raise ValueError(
                 "grad=True and grad_out are for plain arrays, but "
                 f"{'input' if first else formula.second_input} is watched. "
@@ -71,14 +74,15 @@ def run(formula: str | Formula, arguments: dict[str, Any]) -> Loss:
         task = with_second_gradient(task)
 
     call, backend = start(formula.loss, task, arrays, settings, library)
-    watched = inputs if first or second else ()
     with library.device_of(arrays["input"]):
+        if watched and not library.is_on_host:
+            call.allocate("fingerprint", (FINGERPRINT_WORDS,), FLOAT64)
         compute = tables.compute if call.problem.table else _compute
         loss = compute(call, backend, watched, second)
     if settings.grad:
         loss.grad = _deliver(arrays["gradient"], grad_out, input_dtype)
-    for name, loan in loans.items():
-        loan.give_back(is_done=not watched and name != "grad_out")
+    loans.pop("grad_out", None)
+    give_back(() if watched else loans.values())
     return loss
 
 
@@ -99,11 +103,13 @@ def _has_early_gradients(task: Task, settings: Settings) -> bool:
 def _compute(call: Call, backend: Backend, watched: tuple[Variable, ...], second: bool) -> Loss:
     problem, arrays = call.problem, call.arrays
     backend.forward(call, call.settings.grad or problem.formula.second_gradient, bool(watched))
-    loss = Loss(_summary=arrays["summary"], _real=problem.real, _reduction=problem.reduction)
+    loss = Loss(
+        _summary=arrays["summary"], _real=problem.real, _task=call.task, _settings=call.settings
+    )
     if problem.reduction == "none":
         loss.value = arrays["values"]
     if watched:
-        backward = Backward.after(call, second)
+        backward = Backward.after(call, second, is_later=True)
         loss._node = node_for(watched, problem.real, backward.of_value)
         loss._total_node = node_for(watched, FLOAT64, backward.of_total)
     return loss

@@ -7,6 +7,8 @@ from typing import Any, Unpack
 
 from rawmask._arrays.device import Array, ArrayLike, on_device
 from rawmask._arrays.dtypes import FLOAT64
+from rawmask._arrays.foreign import give_back
+from rawmask._autodiff.fingerprint import Fingerprint
 from rawmask._autodiff.tape import new_node
 from rawmask._autodiff.variable import Variable, is_watched, value_of
 from rawmask._losses.classes import TokenStats, as_token_stats
@@ -14,6 +16,7 @@ from rawmask._losses.docstrings import documented
 from rawmask._losses.evaluate import split
 from rawmask._losses.layer import FACTORS, TEACHERS
 from rawmask._losses.linear_call import LinearCall
+from rawmask._losses.projection import Gradients
 from rawmask._losses.result import Loss
 from rawmask._problem.catalogue import CATALOGUE
 from rawmask._problem.options import IgnoreIndex, ValueOptions
@@ -108,8 +111,9 @@ def _run(
     task, operands = split(CATALOGUE[name], arguments)
     factors: dict[str, Any] = {key: x for key, x in operands.items() if key in FACTORS}
     plain = {key: value_of(x) if key in FACTORS + TEACHERS else x for key, x in operands.items()}
-    call = LinearCall(task, plain, options, max_kept)
     wanted = [key for key, x in factors.items() if is_watched(x)]
+    call = LinearCall(task, plain, options, max_kept, is_watched=bool(wanted))
+    fingerprint = Fingerprint(f"linear_{name}", call.read_again if wanted else ())
     # A reduced loss has one number upstream, so its gradients can be computed now, while each
     # chunk's logits exist, and be scaled later. That saves a product.
     is_reduced = call.settings.reduction != "none"
@@ -117,20 +121,27 @@ def _run(
     unclaimed, names, finish = [gradients], list(factors), call.projection.finish
     dtypes = {key: factors[key].dtype for key in wanted}
 
+    def again(upstream: Array | None = None, of_total: bool = False) -> Gradients:
+        fingerprint.check()
+        return call.run(wanted, upstream, of_total)[1]
+
     def backward(upstream: Array) -> list[Array | None]:
         if is_reduced:  # the first call takes the stored gradients; a later one recomputes
-            found = finish(unclaimed.pop() if unclaimed else call.run(wanted)[1], dtypes, upstream)
+            found = finish(unclaimed.pop() if unclaimed else again(), dtypes, upstream)
         else:
-            found = finish(call.run(wanted, upstream)[1], dtypes)
+            found = finish(again(upstream), dtypes)
         return [found.get(key) for key in names]
 
     def of_total(upstream: Array) -> list[Array | None]:
+        if not is_reduced:
+            return backward(call.projection.xp.broadcast_to(upstream, call.counted.positions))
         if not on_device(divisor) and divisor:  # only the host can tell that nothing was lost
             return backward(upstream if call.settings.reduction == "sum" else upstream * divisor)
-        found = finish(call.run(wanted, of_total=True)[1], dtypes, upstream)
+        found = finish(again(of_total=True), dtypes, upstream)
         return [found.get(key) for key in names]
 
     divisor = loss._divisor
     loss._node = new_node(list(factors.values()), loss.dtype, backward)
     loss._total_node = new_node(list(factors.values()), FLOAT64, of_total)
+    give_back()
     return loss

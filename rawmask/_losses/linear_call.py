@@ -40,18 +40,22 @@ class LinearCall:
         options: Mapping[str, object],
         max_kept: int | None,
         multiply: Multiply | None = None,
+        is_watched: bool = False,
     ) -> None:
         name = f"linear_{task.formula.loss}"
         try:
             if max_kept is not None and integer("max_kept", max_kept) < 0:
                 raise ValueError(f"max_kept is {max_kept}; expected 0 or more.")
-            arrays, self.settings, library = gather(task, operands, options, VALUE_OPTIONS)
+            arrays, self.settings, library = gather(
+                task, operands, options, VALUE_OPTIONS, None, is_watched
+            )
             matrices = {key: arrays.pop(key) for key in FACTORS + TEACHERS if key in arrays}
             input = absent_input(matrices["input"], _logits_shape(matrices, arrays))
         except ARGUMENT_ERRORS as error:
             raise named(name, error) from None
 
         arrays = {"input": input, "target": input} | arrays
+        self.read_again = [*matrices.values(), *map(arrays.get, ("class_weight", "class_mask"))]
         self.counted, backend = start(name, task, arrays, self.settings, library)
         with device_of(arrays["target"]):
             backend.count(self.counted, name)
@@ -103,12 +107,15 @@ class LinearCall:
         self.projection.backend.forward(adding, False, False)
         by_chunk = (summary_field(summaries[i], "invalid") for i in range(len(summaries)))
         value, invalid = summary_field(arrays["summary"], "value"), sum(by_chunk, kept.left_out)
+        if "denominator" in self.counted.arrays:  # which no chunk sees
+            invalid = self.projection.xp.maximum(invalid, summary_field(counted, "invalid"))
         return Loss(
             value=value.astype(self.projection.real, copy=False),
-            total=summary_field(arrays["summary"], "total"),
+            _total=summary_field(arrays["summary"], "total"),
             invalid=self.projection.xp.asarray(invalid),
             _summary=counted,
-            _reduction=self.settings.reduction,
+            _task=self.counted.task,
+            _settings=self.settings,
         )
 
 

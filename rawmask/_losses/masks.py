@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rawmask._arrays.device import Array, ArrayLike
 from rawmask._arrays.dtypes import FLOAT64, INTEGERS, native
 from rawmask._arrays.errors import ARGUMENT_ERRORS, named
+from rawmask._arrays.foreign import give_back
+from rawmask._arrays.labels import axes_of, check_pairs
 from rawmask._arrays.placement import as_arrays, device_of, namespace
 from rawmask._autodiff.variable import value_of
 from rawmask._backends import choose_backend
@@ -36,9 +39,8 @@ def length_mask(lengths: ArrayLike, size: int) -> Array:
     >>> length_mask([1, 3], 3).tolist()
     [[True, False, False], [True, True, True]]
     """
-    (lengths,) = _integers("length_mask", lengths=lengths)
-    with device_of(lengths):
-        return sequences.length_mask(namespace(lengths).arange, lengths, size)
+    with _integers("length_mask", lengths=lengths) as (array,):
+        return sequences.length_mask(namespace(array).arange, array, size)
 
 
 @documented()
@@ -48,10 +50,9 @@ def eos_mask(tokens: ArrayLike, eos: int | Sequence[int]) -> Array:
     >>> eos_mask([[5, 0, 7, 0], [5, 6, 7, 8]], eos=0).tolist()
     [[True, True, False, False], [True, True, True, True]]
     """
-    (tokens,) = _integers("eos_mask", tokens=tokens)
-    with device_of(tokens):
-        limits = np.iinfo(np.uint8 if tokens.dtype.kind == "b" else tokens.dtype)
-        return sequences.eos_mask(namespace(tokens), tokens, eos, limits)
+    with _integers("eos_mask", tokens=tokens) as (array,):
+        limits = np.iinfo(np.uint8 if array.dtype.kind == "b" else array.dtype)
+        return sequences.eos_mask(namespace(array), array, eos, limits)
 
 
 @documented()
@@ -70,8 +71,7 @@ def next_token_labels(
     [-100, -100, 6, 7, -100]
     """
     given = present(tokens=tokens, attention_mask=attention_mask, position_ids=position_ids)
-    arrays = _integers("next_token_labels", **given)
-    with device_of(arrays[0]):
+    with _integers("next_token_labels", **given) as arrays:
         wide = {
             name: x if name == "attention_mask" else x.astype(np.int64, copy=False)
             for name, x in zip(given, arrays, strict=True)
@@ -81,13 +81,18 @@ def next_token_labels(
         return sequences.next_token_labels(namespace(arrays[0]), ignore_index, **wide)
 
 
-def _integers(function: str, **values: ArrayLike) -> list[Array]:
+@contextlib.contextmanager
+def _integers(function: str, **values: ArrayLike) -> Iterator[list[Array]]:
+    """Within this, their device is the current one."""
+    axes = {name: axes_of(name, x) for name, x in values.items()}
+    check_pairs(axes, {name: range(-len(x), 0) for name, x in axes.items()})
     arrays = as_arrays({name: value_of(x) for name, x in values.items()})
     for name, array in arrays.items():
         if native(array.dtype) not in INTEGERS and array.size and name != "attention_mask":
             raise TypeError(f"{function}: {name} has dtype {array.dtype}; expected integers.")
     with device_of(array):
-        return [x if x.size else x.astype(np.int64) for x in arrays.values()]
+        yield [x if x.size else x.astype(np.int64) for x in arrays.values()]
+    give_back()
 
 
 @documented()
@@ -114,7 +119,7 @@ def denominator(
     options = {"mask": mask, "sample_weight": sample_weight, "reduction": reduction}
     task = Task(variant(CATALOGUE["masked_mean"]))
     if class_weight is not None:
-        task = Task(variant(CATALOGUE["cross_entropy"]), axis=-1)
+        task = Task(variant(CATALOGUE["cross_entropy"], for_one_logit=None), axis=-1)
     try:
         arrays, settings, library = gather(task, operands, options, VALUE_OPTIONS)
         target = arrays["target"]
@@ -133,7 +138,9 @@ def denominator(
         backend.count(call, "denominator")
         summary = call.arrays["summary"]
         weight, invalid = summary_field(summary, "weight"), summary_field(summary, "invalid")
-        return namespace(summary).where(invalid == 0, weight, np.nan)
+        weight = namespace(summary).where(invalid == 0, weight, np.nan)
+    give_back()
+    return weight
 
 
 def absent_input(like: Array, shape: tuple[int, ...]) -> Array:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import Any, Self, cast, overload
@@ -16,14 +18,16 @@ from rawmask._arrays.placement import as_arrays, device_of, namespace, to_host
 from rawmask._autodiff.operations import stop_gradient, where
 from rawmask._autodiff.recording import sum_to_shape
 from rawmask._autodiff.tape import Backward, Node, new_node
-from rawmask._autodiff.variable import Variable, value_of
+from rawmask._autodiff.variable import Variable, is_watched, value_of
 from rawmask._losses.confusion import Confusion, add_up
+from rawmask._problem.catalogue import Task
 from rawmask._problem.layout import Shape
-from rawmask._problem.options import Settings, number
+from rawmask._problem.options import EMPTY, Settings, number
 from rawmask._problem.record import summary_field
 from rawmask._problem.tables import Dice, Table, mean_value
 
-_FIELDS = ("value", "total", "weight", "count", "invalid", "grad")
+_FIELDS = ("value", "weight", "count", "invalid", "grad")
+_LATER = ("by_axis", "empty", "identity")  # which earlier formats lack
 
 
 class _FromSummary:
@@ -45,7 +49,7 @@ class Loss(Variable):
 
     Attributes:
         value: the reduced loss, or one for each position with `reduction="none"`.
-        total: the sum of the weighted losses, in float64.
+        total: the sum of the weighted losses, in float64. It is watched if the loss is.
         weight: the sum of the kept positions' weights, in float64: a mean's divisor.
         count: the number of kept positions.
         invalid: the number of positions with bad data; on the CPU they raise instead.
@@ -58,56 +62,81 @@ class Loss(Variable):
     __module__ = "rawmask"
 
     value: Array = _FromSummary()
-    total: Array = _FromSummary()
     weight: Array = _FromSummary()
     count: Array = _FromSummary()
     invalid: Array = _FromSummary()
     grad: Array = cast(Array, None)
     _node: Node | None = None
-    _total_node: Node | None = None  # `merge` differentiates the total, not the value
+    _total: Array = _FromSummary()
+    _total_node: Node | None = None
     _divisor: Array = _FromSummary()  # of a mean
     _by_axis: tuple[Shape, Shape] | None = None  # counted from the first axis, and from the last
     _sums: Variable  # of its table, if it has one
-    _pooled: Table | None = None  # that table, if `merge` must add up the sums, not the totals
-    _reduction: str
+    _dice: Table | None = None  # that table, if it is no sum over the positions
+    _task: Task
+    _settings: Settings
     _summary: Array
     _real: DType
 
     def __init__(self, **fields: object) -> None:
         self.__dict__ = fields
 
-    def __float__(self) -> float:
+    @property
+    def total(self) -> Any:
+        return Variable(self._total, self._total_node) if self._total_node else self._total
+
+    # What `merge` compares. Each is None in a pickle that is too old to have it.
+
+    @functools.cached_property
+    def _identity(self) -> tuple[object, ...] | None:
+        return self._task.identity
+
+    @functools.cached_property
+    def _empty(self) -> float | None:
+        return self._settings.empty
+
+    @functools.cached_property
+    def _reduction(self) -> str:
+        return self._settings.reduction
+
+    @property
+    def _is_pooled(self) -> bool:
+        """Then `merge` must add up the table's sums, not the totals."""
+        return self._dice is not None and self._reduction == "mean"
+
+    def _number(self) -> float:
         if invalid := int(to_host(self.invalid)):
             raise DataError(
                 f"{invalid} position(s) hold bad data: a label out of range, a probability or "
-                "target outside [0, 1], a negative or NaN weight, a float mask that is not 0 or "
-                "1, or more kept rows than max_kept. The same call on host arrays names the first."
+                "target outside [0, 1], a negative or NaN weight or denominator, a float mask that "
+                "is not 0 or 1, or more kept rows than max_kept. The same call on host arrays "
+                "names the first. In float32, weights must average 1e-30 to 1e30: rescale them."
             )
-        return super().__float__()
+        return super()._number()
 
     def __repr__(self) -> str:
         count = f", count={self.count}" if isinstance(self.count, np.ndarray) else ""
         return f"Loss({self._describe_value()}{count}, reduction={self._reduction!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Format 2 adds Dice's sums, and format 3 `by_axis` and Dice's further options."""
-        fields = {name: getattr(self, name) for name in _FIELDS}
-        if self._pooled:
-            dice = astuple(self._pooled)
-            is_plain = dice[6:8] == ((), 1) and dice[8] is None
-            fields |= {"format": 2, "dice": dice[:6]} if is_plain else {"format": 3, "dice": dice}
-            fields["overlaps"] = self._sums.value
-        if self._by_axis:
-            fields |= {"format": 3, "by_axis": self._by_axis}
-        return {"format": 1, "reduction": self._reduction, **fields}
+        """Format 2 added Dice, 3 `by_axis` and more of Dice, and 4 `empty` and the identity."""
+        state = {name: getattr(self, name) for name in _FIELDS}
+        state |= {name: getattr(self, f"_{name}") for name in ("total", "reduction", *_LATER)}
+        if self._dice:
+            state["dice"] = astuple(self._dice)
+        if self._is_pooled:
+            state["overlaps"] = self._sums.value
+        return {"format": 4, **state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] not in (1, 2, 3):
+        if state["format"] not in (1, 2, 3, 4):
             raise ValueError(f"This Loss has format {state['format']}: upgrade rawmask to open it.")
-        vars(self).update({name: state[name] for name in _FIELDS}, _reduction=state["reduction"])
-        self._by_axis = state.get("by_axis")
+        vars(self).update({name: state[name] for name in _FIELDS})
+        vars(self).update({f"_{name}": state.get(name) for name in ("total", "reduction", *_LATER)})
         if "dice" in state:
-            self._pooled, self._sums = Dice(*state["dice"]), Variable(state["overlaps"])
+            self._dice = Dice(*state["dice"])
+        if "overlaps" in state:
+            self._sums = Variable(state["overlaps"])
 
     def __copy__(self) -> Self:
         sums = stop_gradient(vars(self).get("_sums"))
@@ -131,7 +160,7 @@ def _result(value: Variable, dtype: DType, **fields: object) -> Loss:
 
 
 def table_result(
-    table: Table, sums: Variable, settings: Settings, dtype: DType, **counts: Array
+    table: Table, sums: Variable, settings: Settings, dtype: DType, **fields: object
 ) -> Loss:
     """Of sums that were added up over several calls."""
     xp, is_pooled = namespace(sums.value), settings.reduction == "mean" and not table.is_additive
@@ -139,25 +168,21 @@ def table_result(
     divisor = xp.asarray(value_of(divisor)).astype(FLOAT64)
     weight = value_of(weight) if is_pooled else divisor
     divisor = divisor if settings.denominator < 0 else 0 * divisor + settings.denominator
-    return _result(
-        total if settings.reduction == "sum" else mean_value(total, divisor, settings.empty, where),
-        dtype,
-        # Pooled, the total is the value times the kept weight, so that their ratio is the value.
-        total=xp.asarray(total.value * weight) if is_pooled else total.value,
-        weight=weight,
-        _reduction=settings.reduction,
-        _total_node=total._node,
-        _pooled=table if is_pooled else None,
-        _sums=sums,
-        **counts,
+    value = (
+        total if settings.reduction == "sum" else mean_value(total, divisor, settings.empty, where)
     )
+    if is_pooled:  # the total is the value times the kept weight, so that their ratio is the value
+        total = total * weight
+    fields |= {"_total": total.value, "_total_node": total._node, "weight": weight, "_sums": sums}
+    dice = None if table.is_additive else table
+    return _result(value, dtype, _settings=settings, _dice=dice, **fields)
 
 
 @overload
-def merge(losses: Iterable[Loss], *, empty: float = 0.0) -> Loss: ...
+def merge(losses: Iterable[Loss], *, empty: float | None = None) -> Loss: ...
 @overload
 def merge(losses: Iterable[Confusion]) -> Confusion: ...
-def merge(losses: Iterable[Any], *, empty: float = 0.0) -> Loss | Confusion:
+def merge(losses: Iterable[Any], *, empty: float | None = None) -> Loss | Confusion:
     """Combine the results of several batches into that of one call on all of them.
 
     The value is `sum(total) / sum(weight)`, or `sum(total)` for `reduction="sum"`; Dice pools its
@@ -165,8 +190,8 @@ def merge(losses: Iterable[Any], *, empty: float = 0.0) -> Loss | Confusion:
     so is the result. Confusion matrices are added up.
 
     Args:
-        losses: The results, which have one shape and one reduction, other than "none".
-        empty: The mean's value if no batch has kept anything.
+        losses: Results of one loss with the same options, and a reduction other than "none".
+        empty: The mean's value if no batch has kept anything. By default it is the batches' own.
 
     Returns:
         A `Loss` without `grad`, or a `Confusion`.
@@ -176,29 +201,33 @@ def merge(losses: Iterable[Any], *, empty: float = 0.0) -> Loss | Confusion:
         raise TypeError(
             f"merge: got one {name}; expected an iterable of them. Pass [{name.lower()}]."
         )
-    empty = number("empty", empty)
     sums: dict[str, Any] = {}
-    first, dtype = None, FLOAT32
+    first, dtype, empties = None, FLOAT32, set()
     for loss in (losses := iter(losses)):
         if first is None and isinstance(loss, Confusion):
             return add_up(itertools.chain([loss], losses))
         _check_mergeable(loss, first)
-        first, dtype = loss if first is None else first, FLOAT64 if loss.dtype == FLOAT64 else dtype
-        with device_of(loss.total), np.errstate(invalid="ignore"):
+        first = loss if first is None or first._identity is None else first
+        dtype = FLOAT64 if loss.dtype == FLOAT64 else dtype
+        empties.add(loss._empty if loss._empty == loss._empty else math.nan)
+        with device_of(loss._total), np.errstate(invalid="ignore"):
             for name in ("weight", "count", "invalid"):
-                sums[name] = namespace(loss.total).asarray(sums.get(name, 0) + getattr(loss, name))
-            part = loss._sums if loss._pooled else Variable(loss.total, loss._total_node)
+                sums[name] = namespace(loss._total).asarray(sums.get(name, 0) + getattr(loss, name))
+            part = loss._sums if loss._is_pooled else Variable(loss._total, loss._total_node)
             sums["total"] = sums.get("total", 0) + _unless_mixed(part, first, loss)
     if first is None:
         raise ValueError("merge: there are no losses to merge.")
     total, weight, reduction = sums.pop("total"), sums.pop("weight"), first._reduction
+    empty = empties.pop() if empty is None and len(empties) == 1 else empty
+    empty = EMPTY[is_watched(total)] if empty is None else number("empty", empty)
+    settings, sums["_identity"] = Settings(reduction, empty=empty), first._identity
     with device_of(weight), np.errstate(all="ignore"):
-        if first._pooled:
-            return table_result(first._pooled, total, Settings(empty=empty), dtype, **sums)
+        if first._dice and first._is_pooled:
+            return table_result(first._dice, total, settings, dtype, **sums)
         value = total if reduction == "sum" else mean_value(total, weight, empty, where)
-        sums |= {"total": total.value, "weight": weight, "_total_node": total._node}
-        sums["_by_axis"] = first._by_axis
-        return _result(value, dtype, _reduction=reduction, **sums)
+        sums |= {"_total": total.value, "weight": weight, "_total_node": total._node}
+        sums |= {"_by_axis": first._by_axis, "_dice": first._dice}
+        return _result(value, dtype, _settings=settings, **sums)
 
 
 def _check_mergeable(loss: object, first: Loss | None) -> None:
@@ -210,7 +239,7 @@ def _check_mergeable(loss: object, first: Loss | None) -> None:
         raise ValueError("merge: reduction='none' cannot be merged. Concatenate the values.")
     if first is None:
         return
-    as_arrays({"the first loss": first.total, "a later loss": loss.total})
+    as_arrays({"the first loss": first._total, "a later loss": loss._total})
     if first._reduction != loss._reduction:
         raise ValueError(
             f"merge: the losses mix reductions {first._reduction!r} and {loss._reduction!r}."
@@ -220,20 +249,30 @@ def _check_mergeable(loss: object, first: Loss | None) -> None:
     if first._by_axis and loss._by_axis and set(first._by_axis).isdisjoint(loss._by_axis):
         ours, theirs = (x if len(x) > 1 else x[0] for x in (first._by_axis[0], loss._by_axis[0]))
         raise ValueError(f"merge: the losses mix by_axis={ours} and by_axis={theirs}.")
-    kinds = [x._pooled and (x._pooled, x._sums.shape, _weights(x) is None) for x in (first, loss)]
-    if kinds[0] != kinds[1]:
-        raise ValueError("merge: Dice merges only with Dice of the same options and classes.")
+    if (first._identity and loss._identity) or first._is_pooled or loss._is_pooled:
+        kinds = [
+            (x._dice, x._is_pooled and x._sums.shape, getattr(_weights(x), "shape", None))
+            for x in (first, loss)
+        ]
+        if kinds[0] != kinds[1]:
+            raise ValueError("merge: Dice merges only with Dice of the same options and classes.")
+    if first._identity and loss._identity and first._identity != loss._identity:
+        names = " and ".join(dict.fromkeys(map(str, (first._identity[0], loss._identity[0]))))
+        raise ValueError(
+            f"merge: the results of {names} differ in their formula or its options, so no one call "
+            "would give them. To combine different losses, add them."
+        )
 
 
 def _weights(loss: Loss) -> Array | None:
-    return getattr(loss._pooled, "class_weight", None)
+    return getattr(loss._dice, "class_weight", None)
 
 
 def _unless_mixed(part: Variable, first: Loss, loss: Loss) -> Variable:
     """A GPU cannot raise for class weights that differ, so there they give NaN."""
-    if (ours := _weights(first)) is None:
+    if (ours := _weights(first)) is None or (theirs := _weights(loss)) is None:
         return part
-    differ = ours != _weights(loss)
-    if isinstance(differ, np.ndarray) and differ.any():
+    differ = ours != theirs if first._is_pooled else (ours != theirs).any()
+    if isinstance(ours, np.ndarray) and differ.any():
         raise ValueError("merge: Dice merges only with Dice of the same class_weight.")
     return where(differ, np.nan, part)

@@ -60,15 +60,17 @@ def _one_for_each_index(
     backend.forward(call, settings.grad, bool(watched))
     arrays.update(call.arrays)
 
-    backward = Backward.after(call, second)
+    backward = Backward.after(call, second, bool(watched))
     of_value = _quietly(lambda upstream: backward.of_index(upstream * scale))
     return Loss(
-        **{name: fields[name] for name in ("value", "total", "weight", "count")},
+        **{name: fields[name] for name in ("value", "weight", "count")},
+        _total=fields["total"],
         _node=node_for(watched, call.problem.real, of_value),
         _total_node=node_for(watched, FLOAT64, backward.of_index),
         _sums=_sums(call, watched, backward),
         _summary=arrays["summary"],
-        _reduction=settings.reduction,
+        _task=call.task,
+        _settings=settings,
         _by_axis=(by_axis, tuple(axis - axes for axis in by_axis)),
     )
 
@@ -82,19 +84,21 @@ def _one_for_all(
     if settings.grad or watched:
         call.allocate("table_gradient", (call.samples, *problem.table_shape), problem.real)
     backend.forward(call, False, True)
-    of_sums, backward = arrays.get("table_gradient", 0), Backward.after(call, False)
+    of_sums, backward = arrays.get("table_gradient", 0), Backward.after(call, False, bool(watched))
     if settings.grad:
         backward.operands |= given
         arrays["gradient"] = backward.of_table(of_sums)[0]
-    sums, divisor, table = _sums(call, watched, backward), fields["divisor"], problem.table
+    sums, table = _sums(call, watched, backward), problem.table
     if table and "class_weight" in arrays:  # a copy, because the caller may change them
         table = table.weighted(arrays["class_weight"].astype(FLOAT64))
     return Loss(
-        **{name: fields[name] for name in ("value", "total", "weight")},
+        **{name: fields[name] for name in ("value", "weight")},
+        _total=fields["total"],
         _node=new_node([sums], problem.real, _quietly(lambda x: [x * of_sums])),
-        _total_node=new_node([sums], FLOAT64, lambda x: [x * divisor * of_sums]),
+        _total_node=new_node([sums], FLOAT64, _quietly(lambda x: [x * fields["weight"] * of_sums])),
         _sums=sums,
-        _pooled=table if settings.reduction == "mean" else None,
+        _dice=table,
         _summary=arrays["summary"],
-        _reduction=settings.reduction,
+        _task=call.task,
+        _settings=settings,
     )

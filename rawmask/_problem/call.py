@@ -12,7 +12,7 @@ import numpy as np
 
 from rawmask._arrays.device import Array
 from rawmask._arrays.dtypes import INTEGERS, DType, arithmetic_dtype, is_float
-from rawmask._arrays.errors import Advice, Message, ShapeError
+from rawmask._arrays.errors import Advice, Message, ShapeError, about
 from rawmask._problem import shapes
 from rawmask._problem.catalogue import CAPPED, Formula, Task, Variant, variant
 from rawmask._problem.layout import (
@@ -45,10 +45,10 @@ from rawmask._problem.tables import Table
 WEIGHT_CANCELS = Message(
     "sample_weight is constant along each sequence, so ",
     shapes.BY_SEQUENCE,
-    " cancels it.",
+    " cancels it. To leave sequences out, use a mask.",
     Advice(
-        " To weigh sequences, multiply the values of reduction='none' and pass those to "
-        "masked_mean."
+        " To weigh them, multiply the values of reduction='none' by the weights, and pass those "
+        "to masked_mean with the mask."
     ),
 )
 
@@ -71,7 +71,6 @@ class Problem:
     table_shape: Shape  # of one sample: its fields and indices
     by_axis: Shape | None
     per_sample: bool  # the table has a part for each index of the first axis
-    warning: str | None
     layouts: dict[str, Layout]
     record: Words  # a CALL without addresses and sizes
 
@@ -93,7 +92,10 @@ class Call:
         if task.sentinels and "target" not in arrays:  # without a target, the input holds them
             arrays["target"] = arrays["input"]
         self.task, self.arrays, self.settings, self.library = task, arrays, settings, library
+        given = arrays["input"]
         problem, positions, size, length = describe(task, reduction, *library.specs(arrays))
+        if arrays["input"] is not given and task.formula.real_input:
+            _refuse_mask("input", given.dtype)
         self.problem, self.positions, self.size = problem, positions, size
         self.sequences = positions[0] if problem.reduction == "sequence_mean" else 0
         self.samples = positions[0] if problem.per_sample else 1  # of the table
@@ -166,13 +168,13 @@ def describe(task: Task, reduction: str, *arrays: Spec) -> Described:
         if name == "class_mask" and shape[class_axis or 0] == 1:
             layout = layout._replace(step=0)
         layouts.append((name, layout))
-    warning = _warning(task.formula, classes, reduction, length, arrays)
+    _refuse_pointless(task.formula, classes, reduction, length, arrays)
     gradient_order = order
     if axis is not None and (order or axis < len(positions)):  # else C order serves
         is_by_row = classes > 1 and inner > 1 and layouts[0][1].has_contiguous_rows
         gradient_order, inner = _with_classes(input, axis, order, is_by_row)
     sizes = classes, inner, indices, run
-    problem = _problem(task, reduction, axis, *sizes, order, gradient_order, warning, *layouts)
+    problem = _problem(task, reduction, axis, *sizes, order, gradient_order, *layouts)
     return problem, positions, size, length or 1
 
 
@@ -193,22 +195,31 @@ def _with_classes(input: Shape, axis: int, order: Shape, is_by_row: bool) -> tup
     return unless_sorted((*axes[:place], axis, *axes[place:])), inner
 
 
-def _warning(
+def _refuse_pointless(
     formula: Formula, classes: int, reduction: str, length: int, arrays: tuple[Spec, ...]
-) -> str | None:
-    """What is valid, but can hardly be meant."""
+) -> None:
+    """What has a value, but one that nobody means."""
     if classes == 1 and formula.for_one_logit:
-        return (
-            "a softmax over one class is always 1, so there is nothing to learn. "
-            f"Check the class axis, or for one logit use {formula.for_one_logit}."
+        raise ShapeError(
+            "a softmax over one class is always 1, whatever the input. "
+            f"Check the class axis, or for one score use {formula.for_one_logit}."
         )
-    if reduction != "sequence_mean" or length <= 1:
-        return None
-    for name, shape, strides, dtype in arrays:
+    for name, shape, strides, dtype in arrays if reduction == "sequence_mean" else ():
         varies = any(n > 1 and stride for n, stride in zip(shape[1:], strides[1:], strict=True))
-        if name == "sample_weight" and dtype.kind != "b" and all(shape) and not varies:
-            return WEIGHT_CANCELS
-    return None
+        if (
+            name == "sample_weight"
+            and dtype.kind != "b"
+            and length > 1
+            and all(shape)
+            and not varies
+        ):
+            raise ValueError(WEIGHT_CANCELS)
+
+
+def _refuse_mask(name: str, dtype: object) -> None:
+    if "bool" in str(dtype) or "uint" in str(dtype):  # which also serves for PyTorch's dtypes
+        found = f"has dtype {dtype}, as a mask does; expected a model's scores, as floats."
+        raise TypeError(about(name, found, " To score predicted classes, use confusion_matrix."))
 
 
 def _checked(
@@ -218,10 +229,17 @@ def _checked(
     positions = without(input, axis)
     if name == "target" and task.formula.has_labels:
         assert axis is not None
-        _check_label_dtype(task, shape, dtype, input)
-        shapes.check_labels(input, shape, axis)
+        shapes.check_labels(input, shape, axis, task.formula.for_probabilities)
+        # NumPy makes an empty list float.
+        if dtype not in INTEGERS and not task.ignores_nan and 0 not in shape:
+            raise TypeError(
+                f"target has dtype {dtype}; expected integer labels. Convert them to int64, or "
+                "pass ignore_index=nan if NaN marks a missing one."
+            )
     elif name in ("target", "gradient"):
         shapes.check_same(input, shape, "teacher" if task.formula.pairing else "target")
+        if task.formula.pairing:
+            _refuse_mask("teacher", dtype)
         return axis
     elif name == "class_weight":
         assert axis is not None
@@ -252,22 +270,14 @@ def _checked(
     return None
 
 
-def _check_label_dtype(task: Task, shape: Shape, dtype: DType, input: Shape) -> None:
-    # NumPy makes an empty list float.
-    if dtype not in INTEGERS and not task.ignores_nan and not (0 in shape and shape != input):
-        raise TypeError(
-            f"target has dtype {dtype}; expected integer labels. Convert them to "
-            "int64, pass ignore_index=nan if NaN marks a missing one, or use soft_cross_entropy "
-            "for probabilities."
-        )
-
-
 def _check_range(task: Task, real: DType) -> None:
     """The kernels round the options to `real`. A logit's factors also need room for the logit."""
     formula, limit = task.formula, 2.0 ** (np.finfo(real).maxexp - 28)
-    numbers = zip(formula.parameters, task.parameters, strict=False)
-    largest = float(np.finfo(real).max)
-    wrong = [x.name for x, value in numbers if largest < abs(value) < math.inf and x.must_fit]
+    own = zip(formula.parameters, task.parameters, strict=False)
+    numbers = [(x.name, value) for x, value in own if x.must_fit]
+    numbers += [(f"the constant {x:g}", x) for x in getattr(formula.source, "constants", ())]
+    least, largest = float(np.finfo(real).smallest_normal), float(np.finfo(real).max)
+    wrong = [name for name, x in numbers if 0 < abs(x) < least or largest < abs(x) < math.inf]
     for i, factor in enumerate(task.transform):
         is_capped = (formula.transform, formula.teacher_transform)[i // 2] == CAPPED
         if (is_capped or i % 2 == 0) and not 1 / limit <= factor <= limit:
@@ -289,7 +299,6 @@ def _problem(
     index_run: int,
     order: Shape,
     gradient_order: Shape,
-    warning: str | None,
     *named_layouts: tuple[str, Layout],
 ) -> Problem:
     """`inner` is the number of positions after the class axis, in a new gradient."""
@@ -351,7 +360,6 @@ def _problem(
         table_shape=(table.fields, indices) if table else (),
         by_axis=task.by_axis,
         per_sample=per_sample,
-        warning=warning,
         layouts=layouts,
         record=record,
     )

@@ -19,7 +19,7 @@ from rawmask._fusion.formulas import (
 )
 from rawmask._fusion.tracing import Source, trace
 from rawmask._problem.options import flag, ignored_indices, ignored_values, in_range, number
-from rawmask._problem.record import SAVED_FIELDS, STATS
+from rawmask._problem.record import PARAMETER_ARRAYS, SAVED_FIELDS, STATS
 from rawmask._problem.tables import Dice, Table
 
 # What is done to each logit as it is loaded: nothing, `inner * x`, or `outer * tanh(inner * x)`.
@@ -39,7 +39,7 @@ class Parameter(NamedTuple):
     high: float = math.inf
     allows_zero: bool = True
     allows_none: bool = False  # which the formula gets as -1
-    must_fit: bool = True  # the type of the arithmetic, without rounding to infinity
+    must_fit: bool = True  # the type of the arithmetic, without rounding to 0 or infinity
     allows_any: bool = False  # number but NaN
 
     def checked(self, value: object) -> float:
@@ -66,10 +66,12 @@ class Formula:
     parameters: tuple[Parameter, ...] = ()
     has_target: bool = True
     takes_logits: bool = False  # and so `logit_scale`, `softcap` and `class_mask`
+    real_input: bool = False  # booleans and unsigned integers are a mask, passed by mistake
     unit_input: bool = False  # an input outside [0, 1] is bad data
     unit_target: bool = False
     positive_parameter: bool = False  # a negative value of the first parameter is bad data
     for_one_logit: str | None = None  # what to use in place of a softmax over one class
+    for_probabilities: str | None = None  # what to use for a target of the input's shape
     # What it gives.
     planes: tuple[str, ...] = ()  # of its values, if a position has more than its loss
     table: type[Table] | None = None  # if its kernel gives sums for each class, not a loss
@@ -162,7 +164,7 @@ _DICE = (
     Parameter("include_absent", True, "False leaves out each class that no kept target has.", 1),
 )
 _on_logits = functools.partial(
-    Formula, takes_logits=True, for_one_logit="binary_cross_entropy_with_logits"
+    Formula, takes_logits=True, real_input=True, for_one_logit="binary_cross_entropy_with_logits"
 )
 _CROSS_ENTROPY = _on_logits(
     "cross_entropy",
@@ -173,6 +175,7 @@ _CROSS_ENTROPY = _on_logits(
         Parameter("z_loss", 0.0, "Adds `class_weight[label] * z_loss * logsumexp(input)**2`."),
     ),
     has_perplexity=True,
+    for_probabilities="soft_cross_entropy",
 )
 _SOFT = _on_logits("soft_cross_entropy", "soft targets", "soft_cross_entropy", weighs_classes=True)
 _DISTILLATION = (
@@ -201,15 +204,23 @@ def _traced(loss: str, formula: Callable[..., object], *own: Parameter, **traits
 
 
 _regression = functools.partial(_traced, second_input="target")
-_binary = functools.partial(Formula, unit_target=True)
-_dice = functools.partial(Formula, parameters=_DICE, table=Dice)
+_binary = functools.partial(Formula, kind="pointwise", real_input=True, unit_target=True)
+_dice = functools.partial(Formula, parameters=_DICE, real_input=True, table=Dice)
 _ENTRIES = (
     replace(
         _CROSS_ENTROPY,
         smoothed=replace(_CROSS_ENTROPY, name="smoothed_cross_entropy", weighs_classes=True),
     ),
     _on_logits("focal_loss", "labels", "focal", (_GAMMA,)),
-    Formula("nll_loss", "labels", "likelihood", has_perplexity=True, picks_label=True),
+    Formula(
+        "nll_loss",
+        "labels",
+        "likelihood",
+        real_input=True,
+        for_one_logit="binary_cross_entropy",
+        has_perplexity=True,
+        picks_label=True,
+    ),
     _on_logits("token_stats", "labels", "log_likelihood", planes=STATS),
     _on_logits("distillation_loss", "pairs", parameters=_DISTILLATION),
     _SOFT,
@@ -224,8 +235,13 @@ _ENTRIES = (
     _dice("sigmoid_dice_loss", "pointwise", kernel="sigmoid_dice", unit_target=True),
     Formula("confusion_matrix", "labels", kernel="confusion"),
     _traced("binary_cross_entropy", binary_cross_entropy, unit_input=True, unit_target=True),
-    _binary("binary_cross_entropy_with_logits", "pointwise", "logistic", (_POS_WEIGHT,)),
-    _binary("sigmoid_focal_loss", "pointwise", "sigmoid_focal", (_ALPHA, _GAMMA)),
+    _binary(
+        "binary_cross_entropy_with_logits",
+        name="logistic",
+        parameters=(_POS_WEIGHT,),
+        positive_parameter=True,
+    ),
+    _binary("sigmoid_focal_loss", name="sigmoid_focal", parameters=(_ALPHA, _GAMMA)),
     _traced("masked_mean", identity, has_target=False),
 )
 CATALOGUE = {entry.loss: entry for entry in _ENTRIES}
@@ -249,6 +265,14 @@ class Task(NamedTuple):
         return any(x != x for x in self.sentinels)
 
     @property
+    def identity(self) -> tuple[str, str | None, tuple[float, ...]]:
+        """What must be equal for two results to be parts of one. A `Loss` pickles it."""
+        formula, own = self.formula, zip(self.formula.parameters, self.parameters, strict=False)
+        numbers = [value for x, value in own if x.name not in PARAMETER_ARRAYS]  # those are data
+        code = formula.source.digest if formula.source and formula.name == "fused" else None
+        return formula.loss, code, (*numbers, *self.transform)
+
+    @property
     def table(self) -> type[Table] | None:
         return self.formula.table or (None if self.by_axis is None else Table)
 
@@ -264,6 +288,8 @@ def task_for(formula: Formula, given: Mapping[str, object]) -> Task:
     if formula.smoothed and values[0]:
         formula = formula.smoothed
     axis = integer("axis", given.get("axis", -1))
+    if given.get("is_shard"):  # of the classes, which may have just one
+        formula = variant(formula, for_one_logit=None)
     task = Task(variant(formula), sentinels, axis, values)
     return _with_transforms(task, given) if formula.takes_logits else task
 

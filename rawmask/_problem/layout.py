@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rawmask._arrays.dtypes import DType, is_float
+from rawmask._arrays.dtypes import FLOAT64, DType, is_float
 from rawmask._arrays.errors import ShapeError
 from rawmask._problem import record as _record
 
@@ -150,16 +150,25 @@ def encode(layout: Layout) -> _record.Words:
         operand["one"], operand["infinity"] = bits_of(1, dtype), bits_of(math.inf, dtype)
     else:
         operand["kind"] = _record.SIGNED if dtype.kind == "i" else _record.UNSIGNED
-        operand["infinity"] = 2**64 - 1
+        operand["one"], operand["infinity"] = dtype.kind == "b", 2**64 - 1
     if operand["kind"] != _record.UNSIGNED:
         operand["sign"] = 1 << (8 * dtype.itemsize - 1)
     return _record.words_of(operand)
 
 
+def _through_float32(sentinel: float) -> float:
+    """The same fill value, where either it or the float64 data was once a float32."""
+    if not 2**-126 <= abs(sentinel) < 3.4028235677973366e38:  # it would round to 0 or inf
+        return sentinel
+    narrow = np.float32(sentinel)
+    return float(str(narrow)) if float(narrow) == sentinel else float(narrow)
+
+
 def sentinel_bits(sentinels: Sequence[float], dtype: DType) -> list[int]:
     """The bit patterns of `dtype` that equal one of `sentinels`. NaN has too many to list."""
     patterns = set()
-    for sentinel in sentinels:
+    twins = [_through_float32(x) for x in sentinels if dtype == FLOAT64 and type(x) is float]
+    for sentinel in (*sentinels, *twins):
         if is_float(dtype):
             if isinstance(sentinel, int) and sentinel.bit_length() > 1023:
                 continue

@@ -25,6 +25,11 @@ REDUCTIONS = ("mean", "sum", "none", "sequence_mean")
 MEANS = ("mean", "sequence_mean")
 BACKENDS = ("cpu", "cupy", "numba-cuda")
 MAX_SENTINELS = 8
+# A mean of nothing, by whether a gradient is taken. A 0 would pass for a perfect score, but a NaN
+# would end a training run.
+EMPTY = {False: math.nan, True: 0.0}
+# Some losses take these. Where one does not, the nearest name means something else.
+_OF_OTHER_LOSSES = ("class_weight", "class_mask", "pos_weight", "logit_scale", "softcap", "axis")
 
 
 class ValueOptions(TypedDict, total=False):
@@ -34,7 +39,7 @@ class ValueOptions(TypedDict, total=False):
     sample_weight: ArrayLike | None
     reduction: Reduction
     denominator: ArrayLike | None
-    empty: float
+    empty: float | None
     backend: str | None
 
 
@@ -55,7 +60,7 @@ class Settings(NamedTuple):
     reduction: str = "mean"
     backend: str | None = None
     denominator: float = -1.0  # negative if there is none, or if it is an array
-    empty: float = 0.0
+    empty: float = math.nan
     grad: bool = False
     grad_scale: float = 1.0
     by_axis: tuple[int, ...] | None = None
@@ -69,9 +74,10 @@ def check_options(
     known: frozenset[str],
     arrays: dict[str, Any],
     own: Collection[str] = (),
+    is_watched: bool = False,
 ) -> Settings:
     """The options that are arrays go to `arrays`. `own` are the loss's own, for advice."""
-    reduction, backend, denominator, empty, grad, grad_scale = "mean", None, -1.0, 0.0, False, 1.0
+    reduction, backend, denominator, empty, grad, grad_scale = "mean", None, -1.0, None, False, 1.0
     by_axis = None
     for name, value in options.items():
         if name not in known:
@@ -80,12 +86,12 @@ def check_options(
             grad = value is True or flag(name, value, " An array goes in grad_out.") or grad
         elif name == "reduction":
             reduction = _choice(name, value, REDUCTIONS)
-        elif name == "empty":
-            empty = number(name, value)
         elif name == "grad_scale":
             grad_scale = number(name, value)
         elif value is None:
             continue
+        elif name == "empty":
+            empty = number(name, value)
         elif name == "by_axis":
             by_axis = axes_of(value)
         elif name == "backend":
@@ -101,12 +107,14 @@ def check_options(
         raise ValueError(f"by_axis goes with 'mean' or 'sum', but reduction is {reduction!r}.")
     if grad_scale != 1.0 and not grad:
         raise ValueError("grad_scale is given but no gradient is asked for. Pass grad=True.")
+    if empty is None:
+        empty = EMPTY[grad or is_watched]
     return _settings((reduction, backend, denominator, empty, grad, grad_scale, by_axis))
 
 
 def unknown_option(name: str, known: Collection[str], own: Collection[str] = ()) -> TypeError:
     close = difflib.get_close_matches(name, [*known, *own], n=1, cutoff=0.5)
-    if name in ALL_OPTIONS or not close:
+    if name in ALL_OPTIONS or name in _OF_OTHER_LOSSES or not close:
         return TypeError(f"unknown option {name!r}. It takes {', '.join(sorted(known))}.")
     return TypeError(f"unknown option {name!r}. Did you mean {close[0]}?")
 

@@ -17,6 +17,15 @@ from rawmask._arrays.dtypes import DType
 
 MAX_AXES, MAX_PARAMETERS, MAX_LEFT_OUT = 8, 6, 9
 
+# Within these, a weight that is rounded to float32 keeps its digits, and leaves room for a loss.
+LEAST_WEIGHT, LARGEST_WEIGHT = 2.0**-100, 2.0**100
+
+# A fingerprint has a word for each thread of a warp, from this many of the first operands.
+FINGERPRINT_WORDS, FINGERPRINTED, FINGERPRINT_STRIDE = 32, 8, 2654435761
+
+# A missing prediction gets one of these NaNs as its weight. It is then bad data where it is kept.
+MISSING = {"input": np.uint64(0x7FF8 << 48 | 1), "var": np.uint64(0x7FF8 << 48 | 2)}
+
 # Up to this many classes, a backward pass computes a row's statistics again. That moves fewer
 # bytes than saving them.
 SHORT_ROW = 96
@@ -46,7 +55,7 @@ class Operand:
     kind: int
     itemsize: int
     sign: Bits  # the sign bit, or 0
-    one: Bits  # for floats, the bits of 1.0
+    one: Bits  # for floats, the bits of 1.0; 1 for booleans, in which any byte but 0 is True
     infinity: Bits  # magnitudes above these bits are NaN
     step: int  # bytes from one class to the next
     axes: int
@@ -88,6 +97,7 @@ class Intermediates:
     sequence_scales: Address  # a float64 for each sequence: 1 / its weight
     saved_rows: Address  # the few reals that a long row's gradient needs
     table_gradient: Address  # a real for each of the table's sums
+    fingerprint: Address  # on a GPU, of the inputs, by which a backward pass notices a change
 
 
 class Scratch:
@@ -112,7 +122,7 @@ class Options:
     averages: int
     keeps_all: int  # a mean whose divisor is the number of positions
     sentinel_count: int
-    sentinels: Annotated[Sequence[int], "u8", 9]  # as the target's bits; 0.0 brings -0.0 along
+    sentinels: Annotated[Sequence[int], "u8", 17]  # as the target's bits; see `sentinel_bits`
     ignores_nan: int
     parameters: Annotated[Sequence[float], "f8", MAX_PARAMETERS]  # the formula's
     transform: Annotated[Sequence[float], "f8", 4]  # `inner` and `outer`, then the teacher's

@@ -34,7 +34,7 @@ def position_axes(name: str, axes: Shape, positions: Shape, reduction: str) -> S
     return axes
 
 
-def check_labels(input: Shape, labels: Shape, axis: int) -> None:
+def check_labels(input: Shape, labels: Shape, axis: int, soft_loss: str | None = None) -> None:
     expected = without(input, axis)
     if labels == expected:
         return
@@ -47,7 +47,9 @@ def check_labels(input: Shape, labels: Shape, axis: int) -> None:
             f" Pass target.reshape({expected}).", f" Save the target with shape {expected}."
         )
     elif labels == input:
-        advice = " For one-hot targets or probabilities, use soft_cross_entropy."
+        index = Advice(f"pass target.argmax({axis})", "save each one's index")
+        soft = f" For probabilities, use {soft_loss}." if soft_loss else ""
+        advice = Message(" For one-hot labels, ", index, ", and mask those that are all 0.", soft)
     else:
         advice = ""
     found = (

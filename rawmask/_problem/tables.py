@@ -120,7 +120,8 @@ class Dice(Table):
             is_scored = is_scored & (indices != left_out)
         if not self.include_absent:
             is_scored = is_scored & (tp + fn != 0)
-        class_weight = 1 if self.class_weight is None else self.class_weight
+        given = self.class_weight  # a negative one is bad data
+        class_weight = 1 if given is None else where(given < 0, math.nan, given)
         # A NaN in a class that is left out reaches the gradient, and so it reaches the value too.
         by_class = ratio(missed, 2 * tp + missed + self.smooth) * (is_scored * class_weight)
         scored = (is_scored * class_weight).sum(-1)
@@ -137,5 +138,6 @@ def mean_value(
     total: Differentiable, divisor: Differentiable, empty: float, where: Where
 ) -> Differentiable:
     """`total / divisor`; for a divisor of 0, `empty`, unless that would hide a NaN or inf."""
+    divisor = where((divisor >= 0) & (divisor < math.inf), divisor, math.nan)  # or it is bad data
     is_empty = (divisor == 0) & (total < math.inf) & (total > -math.inf)
     return where(is_empty, empty, total / where(divisor == 0, 1, divisor))

@@ -164,6 +164,8 @@ def loadable(name: str, tensor: Tensor) -> Tensor:
     """`tensor`, or a copy of it if the kernels cannot read it as it lies."""
     if tensor.is_complex():
         raise TypeError(about(name, f"has dtype {tensor.dtype}; expected real numbers."))
+    if tensor.dtype is torch.bool and name == "input":  # whose True may be any byte
+        tensor = tensor.view(torch.uint8) != 0
     if tensor.dtype not in FLOATS and (name == "input" or tensor.is_floating_point()):
         tensor = tensor.double()
     if tensor.dim() > MAX_AXES and 0 not in tensor.stride():

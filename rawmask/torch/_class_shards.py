@@ -173,6 +173,7 @@ class ClassShards:
             "class_mask": None if arguments.get("class_mask") is None else allowed[own],
             "max_kept": max_kept,
             "reduction": "none",
+            "is_shard": True,
         }
         prefix = "linear_" * ("linear_weight" in local)
         planes = self.run(f"{prefix}token_stats", input, dict(local))

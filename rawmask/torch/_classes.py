@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
+from rawmask._arrays.errors import ShapeError
 from rawmask._losses.classes import TokenStats
 from rawmask._losses.docstrings import documented
 from rawmask._problem.options import IgnoreIndex, IgnoreValue
@@ -33,11 +34,10 @@ def _labels(input: Tensor, target: Tensor) -> Tensor:
 
 def _last_axis(input: Tensor, axis: int | None) -> dict[str, Any]:
     if axis is None and isinstance(input, Tensor) and input.dim() >= 4:
-        warning = (
-            f"input has {input.dim()} axes and no axis is given, so the classes are taken to be on "
-            "the last. For images, as cross_entropy takes them, pass axis=1; otherwise axis=-1."
+        raise ShapeError(
+            f"input has {input.dim()} axes, so say which has the classes: axis=1 for images, as "
+            "cross_entropy takes them, or axis=-1."
         )
-        return {"axis": -1, "warning": warning}
     return {"axis": -1 if axis is None else axis}
 
 
@@ -184,7 +184,7 @@ def distillation_loss(
     *,
     temperature: float = 1.0,
     beta: float = 0.0,
-    axis: int = -1,
+    axis: int | None = None,
     reduction: str = "mean",
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -195,7 +195,7 @@ def distillation_loss(
 ) -> Tensor:
     """`rawmask.distillation_loss` on tensors. The teacher is a constant."""
     require_tensors("distillation_loss", input=input, teacher=teacher)
-    own = {"target": teacher.detach(), "axis": axis, "reduction": reduction}
+    own = {"target": teacher.detach(), "reduction": reduction} | _last_axis(input, axis)
     own |= {"temperature": temperature, "beta": beta, "alias": ("target", "teacher")}
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
     own |= {"teacher_logit_scale": teacher_logit_scale, "teacher_softcap": teacher_softcap}
@@ -209,14 +209,15 @@ def token_stats(
     *,
     ignore_index: IgnoreIndex = -100,
     mask: Tensor | None = None,
-    axis: int = -1,
+    axis: int | None = None,
     backend: str | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     class_mask: Tensor | None = None,
 ) -> TokenStats[Tensor, Tensor]:
     """`rawmask.token_stats` on tensors."""
-    own = {"target": target, "axis": axis, "ignore_index": ignore_index, "reduction": "none"}
+    own = {"target": target, "ignore_index": ignore_index, "reduction": "none"}
+    own |= _last_axis(input, axis)
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
     return as_token_stats(run("token_stats", input, own, {"mask": mask, "backend": backend}))
 

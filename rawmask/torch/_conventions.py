@@ -18,7 +18,7 @@ class LinearOptions(TypedDict, total=False):
     mask: Tensor | None
     sample_weight: Tensor | None
     denominator: Tensor | float | None
-    empty: float
+    empty: float | None
     backend: str | None
     group: ProcessGroup | None
 

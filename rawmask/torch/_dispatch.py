@@ -14,13 +14,13 @@ from rawmask._arrays.placement import as_array
 from rawmask._losses.classes import TokenStats
 from rawmask._losses.layer import FACTORS, TEACHERS
 from rawmask._problem.catalogue import Formula
-from rawmask._problem.options import MEANS, axes_of, ignored_indices, unknown_option
+from rawmask._problem.options import EMPTY, MEANS, axes_of, ignored_indices, unknown_option
 from rawmask._problem.record import CORRECT
 from rawmask._problem.tables import Table, mean_value
 from rawmask.torch import _operators as operators
 from rawmask.torch._bridge import real_dtype
 from rawmask.torch._conventions import Options, ProcessGroup, is_autocast
-from rawmask.torch._passes import FORMULAS, Arguments, Tensors
+from rawmask.torch._passes import FORMULAS, Arguments, Tensors, shown
 
 OPTIONS = tuple(Options.__annotations__)
 _TENSORS, _PLAIN = frozenset(operators.CONSTANTS), {int, float, str, tuple, type(None)}
@@ -39,13 +39,13 @@ def require_tensors(name: str, **arguments: object) -> None:
 
 def run(name: str, input: Tensor, own: Arguments, options: Arguments) -> Tensor:
     """`own` holds the loss's own arguments, and `options` the keywords that all losses take."""
-    require_tensors(name, input=input, target=own.get("target", input))
+    require_tensors(shown(name), input=input, target=own.get("target", input))
     for option in options:
         if option not in OPTIONS or (option == "by_axis" and "linear_weight" in own):
-            raise TypeError(f"{name}: {unknown_option(option, set(OPTIONS) - {option})}")
+            raise TypeError(f"{shown(name)}: {unknown_option(option, set(OPTIONS) - {option})}")
     arguments = {**own, **options}
     if forward_ad._current_level >= 0:
-        _refuse_forward_mode(name, input, *arguments.values())
+        _refuse_forward_mode(shown(name), input, *arguments.values())
     is_plain = type(input) is Tensor and "linear_weight" not in own
     if not is_plain and any(hasattr(x, "device_mesh") for x in (input, own.get("linear_weight"))):
         from rawmask.torch._sharded import run_on_dtensors  # which loads torch.distributed
@@ -64,18 +64,24 @@ def run_locally(name: str, input: Tensor, arguments: dict[str, Any]) -> Tensor:
     tensors, settings = {}, {}
     for key, value in arguments.items():
         if key not in _TENSORS:
-            settings[key] = value if type(value) in _PLAIN else _plain(name, key, value)
+            settings[key] = value if type(value) in _PLAIN else _plain(shown(name), key, value)
         elif type(value) is Tensor and not value.requires_grad and value.dim():
             tensors[key] = value
         elif value is not None:
             ours, theirs = arguments.get("alias") or (key, key)
-            shown = theirs if key == ours else key
-            tensors[key] = constant(name, shown, value, input, key == formula.second_input)
+            called = theirs if key == ours else key
+            tensors[key] = constant(shown(name), called, value, input, key == formula.second_input)
     reduction = settings["reduction"]
+    if settings.get("empty") is None:
+        given = (*(factors or [input]), tensors.get(formula.second_input or ""))
+        is_recorded = any(x is not None and x.requires_grad for x in given)
+        settings["empty"] = EMPTY[is_recorded and torch.is_grad_enabled()]
     has_table = formula.table is not None or axes_of(settings.get("by_axis")) is not None
 
     if group is not None and (reduction == "none" or "denominator" in tensors):
-        raise ValueError(f"{name}: group= goes with neither reduction='none' nor denominator=.")
+        raise ValueError(
+            f"{shown(name)}: group= goes with neither reduction='none' nor denominator=."
+        )
     if group is not None and reduction in MEANS and not has_table:
         tensors["denominator"] = _count(formula, input, tensors, settings)
         torch.distributed.all_reduce(tensors["denominator"], group=group)
@@ -206,5 +212,5 @@ def _finish(
     if settings["reduction"] != "sum":
         given = tensors.get("denominator")
         divisor = _over_ranks(divisor, group) if given is None else given.reshape(())
-        total = mean_value(total, divisor, settings.get("empty", 0.0), torch.where)
+        total = mean_value(total, divisor, settings["empty"], torch.where)
     return total if group is None else total * ranks

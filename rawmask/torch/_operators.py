@@ -29,6 +29,7 @@ from rawmask.torch._passes import (
     Arguments,
     LossOnTensors,
     Tensors,
+    formula_named,
     in_users_words,
     linear,
 )
@@ -163,7 +164,7 @@ def _passes(
 ) -> tuple[LossOnTensors, Tensors]:
     tensors, arguments = _decode(constants, settings, input=input)
     if second is not None:
-        tensors[FORMULAS[name].second_input or ""] = second
+        tensors[formula_named(name).second_input or ""] = second
     return LossOnTensors(name, arguments, "denominator" in tensors), tensors
 
 
@@ -202,7 +203,7 @@ def _(
     settings: str,
     for_backward: bool,
 ) -> list[Tensor]:
-    formula, arguments = FORMULAS[name], _parse(settings)
+    formula, arguments = formula_named(name), _parse(settings)
     axis, reduction = arguments.get("axis"), arguments.get("reduction")
     positions, real = list(input.shape), bridge.real_dtype(input.dtype)
     classes = 0 if axis is None or formula.kind == "pointwise" else positions.pop(axis)

@@ -1,12 +1,14 @@
 """Tensors go into rawmask's call path here. Eager calls and the operators both use this."""
 
 import functools
+import hashlib
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from rawmask._arrays.errors import ARGUMENT_ERRORS, Message, Name, named, parts_of, warn
+from rawmask._arrays.errors import ARGUMENT_ERRORS, Message, Name, named, parts_of
 from rawmask._losses.backward import Backward
 from rawmask._losses.calls import start
 from rawmask._losses.layer import FACTORS
@@ -23,13 +25,33 @@ FORMULAS = dict(CATALOGUE)  # and those of users
 _OPTIONS = VALUE_OPTIONS | {"by_axis"}
 
 
-def register(formula: Formula) -> str:
-    """An operator's arguments are plain values, so a user's formula goes by a name of its own."""
-    name = formula.loss
-    while name in FORMULAS:
-        name += "'"
-    FORMULAS[name] = formula
-    return name
+class Registration:
+    """An operator's arguments are plain values, so a user's formula goes by a name.
+
+    That name stands for the same code in every process. Unpickling this registers it again.
+    """
+
+    def __init__(self, formula: Formula, name: str | None = None) -> None:
+        code = repr((formula.source, [x.name for x in formula.parameters]))
+        unique = hashlib.sha256(code.encode()).hexdigest() if formula.source else uuid.uuid4().hex
+        self.name = name or f"{formula.loss}@{unique[:16]}"
+        FORMULAS.setdefault(self.name, formula)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Registration, (FORMULAS[self.name], self.name)
+
+
+def formula_named(name: str) -> Formula:
+    if name not in FORMULAS:
+        raise ValueError(
+            f"this graph uses the loss {shown(name)}, whose code it does not hold. Apply "
+            "fused_loss to the same formula before you load it. A pointwise_loss cannot be saved."
+        )
+    return FORMULAS[name]
+
+
+def shown(name: str) -> str:
+    return name.partition("@")[0]
 
 
 def in_users_words(error: Exception, arguments: Arguments) -> Exception:
@@ -50,7 +72,7 @@ class LossOnTensors:
     """A loss with its checked arguments."""
 
     def __init__(self, name: str, arguments: Arguments, has_denominator: bool) -> None:
-        self.name, self.arguments, formula = name, arguments, FORMULAS[name]
+        self.name, self.arguments, formula = name, arguments, formula_named(name)
         options = _options(arguments, () if has_denominator else None)
         try:
             self.task = task_for(formula, arguments)
@@ -59,16 +81,14 @@ class LossOnTensors:
                 smoothing = PARAMETERS["label_smoothing"].checked(arguments["label_smoothing"])
                 self.task = self.task._replace(parameters=(smoothing,))
         except ARGUMENT_ERRORS as error:
-            raise in_users_words(named(name, error), arguments) from None
+            raise in_users_words(named(shown(name), error), arguments) from None
 
     def forward(self, tensors: Tensors, for_backward: bool) -> tuple[Tensor, Tensors]:
         """The value, the values or the table; and what a backward pass needs."""
         input, arrays = tensors["input"], dict(tensors)
         try:
             library = bridge.library_on(input.device)
-            call, backend = start(self.name, self.task, arrays, self.settings, library)
-            if warning := self.arguments.get("warning"):
-                warn(f"{self.name}: {warning}")
+            call, backend = start(shown(self.name), self.task, arrays, self.settings, library)
             problem = call.problem
             result = (
                 "table" if problem.table else "values" if problem.reduction == "none" else "value"

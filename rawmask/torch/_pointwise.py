@@ -26,7 +26,7 @@ from rawmask.torch._conventions import (
     legacy_reduction,
 )
 from rawmask.torch._dispatch import require_tensors, run
-from rawmask.torch._passes import Arguments, register
+from rawmask.torch._passes import Arguments, Registration
 
 
 def _pointwise(
@@ -228,7 +228,7 @@ def fused_loss(formula: Callable[..., object]) -> FusedLoss[Tensor]:
         A loss of two tensors of one shape, which also takes the formula's keywords.
     """
     entry = traced_formula(formula)
-    name = register(entry)
+    registration = Registration(entry)
 
     def loss(
         input: Tensor,
@@ -240,7 +240,7 @@ def fused_loss(formula: Callable[..., object]) -> FusedLoss[Tensor]:
     ) -> Tensor:
         own, rest = split_keywords(entry, options)
         own |= {"target": target, "ignore_value": ignore_value, "reduction": reduction}
-        return run(name, input, own, rest)
+        return run(registration.name, input, own, rest)
 
     return with_formula(formula, entry, documented(Options, like="mse_loss")(loss))
 
@@ -254,7 +254,7 @@ def pointwise_loss(function: ScalarLoss) -> Callable[..., Tensor]:
     Returns:
         A loss of two tensors of one shape. It takes `ignore_value` and every loss's options.
     """
-    name = register(users_formula(function))
+    registration = Registration(users_formula(function))
 
     def loss(
         input: Tensor,
@@ -265,6 +265,6 @@ def pointwise_loss(function: ScalarLoss) -> Callable[..., Tensor]:
         **options: Unpack[Options],
     ) -> Tensor:
         own = {"target": target, "ignore_value": ignore_value, "reduction": reduction}
-        return run(name, input, own, options)
+        return run(registration.name, input, own, options)
 
     return imitating(function, documented(Options, like="mse_loss")(loss))

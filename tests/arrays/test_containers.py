@@ -1,6 +1,6 @@
-"""Missing values and labelled axes, as the real libraries hold them."""
+"""Missing values, as the real libraries hold them."""
 
-import warnings
+from collections import deque
 
 import numpy as np
 import pytest
@@ -36,12 +36,8 @@ def test_a_missing_target_is_masked_in_every_loss(rng, row, reduction):
 
 def test_each_argument_may_mark_positions():
     ones = np.ones(X.shape)
-    assert_scores_the_rest(rm.mse_loss(ma(X, HOLES), Y, grad=True))
     assert_scores_the_rest(rm.mse_loss(X, Y, mask=ma(ones, HOLES), grad=True))
     assert_scores_the_rest(rm.mse_loss(X, Y, sample_weight=ma(ones, HOLES), grad=True))
-    first = HOLES & (X < 2)
-    assert_scores_the_rest(rm.mse_loss(ma(X, first), ma(Y, HOLES & ~first), grad=True))
-    assert rm.gaussian_nll_loss(X, Y, ma(np.where(HOLES, -1, 1), HOLES)).count == 9
     assert rm.denominator(ma(Y, HOLES)) == 9
     assert rm.mse_loss(ma(X), Y).count == 12 and rm.mse_loss(1.0, np.ma.masked).count == 0
 
@@ -80,7 +76,7 @@ def test_pandas_and_arrow():
         assert float(linear) == pytest.approx(expected.value)
         assert rm.token_stats(LOGITS, labels).kept.tolist() == [True, False, True, False]
         assert rm.dice_loss(LOGITS, labels).count == 2
-        assert rm.confusion_matrix(labels, [2, 1, 1, 1], num_classes=3).accuracy == 0.5
+        assert rm.confusion_matrix([2, 1, 1, 1], labels, num_classes=3).accuracy == 0.5
     flags = [True, None, False, True]
     for mask in (pd.Series(flags, dtype="boolean"), pa.array(flags), pa.array(map(bool, flags))):
         assert rm.masked_mean(X[0], mask=mask) == 1.5
@@ -114,46 +110,75 @@ def test_shape_errors_are_about_the_callers_arrays():
         rm.mse_loss(ma(X, HOLES), ma(Y, HOLES).T, mask=~HOLES)
 
 
-def test_xarray_is_never_aligned_silently(rng):
-    xr = pytest.importorskip("xarray")
-    grid = {"lat": [0.1, 0.2, 0.3], "lon": [5, 6, 7]}
-    field = xr.DataArray(rng.normal(size=(2, 3, 3)), grid, ("time", "lat", "lon"))
-    turned, descending = field.transpose("time", "lon", "lat"), field.sortby("lat", False)
-    rounded = descending.assign_coords(lat=descending.lat.astype("f4"))
-    with pytest.raises(rm.ShapeError, match=r"target.transpose\('time', 'lat', 'lon'\)"):
-        rm.mse_loss(field, turned)
-    for other in (descending, rounded, field.roll(lon=1, roll_coords=True)):
-        with pytest.raises(rm.ShapeError, match=r"target.reindex_like\(input\)"):
-            rm.mse_loss(field, other)
-    with pytest.raises(rm.ShapeError, match="target and mask have the coordinate 'lat'"):
-        rm.mse_loss(field.values, field, mask=descending > 0)
-    with pytest.raises(rm.ShapeError, match="transpose"):
-        rm.mse_loss(field.variable, turned.variable)
-    with pytest.raises(rm.ShapeError, match="coordinate 'cell'"):
-        rm.mse_loss(field.stack(cell=("lat", "lon")), field.stack(cell=("lon", "lat")))
-    with pytest.raises(TypeError, match="Dataset"):
-        rm.mse_loss(field, field.to_dataset(name="t"))
-    logits = field.expand_dims(kind=4, axis=1)
-    with pytest.raises(rm.ShapeError, match="transpose"):
-        rm.confusion_matrix(logits, turned > 0, axis=1)
-    assert rm.cross_entropy(logits, field > 0, axis=1).count == 18
-    assert rm.mse_loss(field, descending.reindex_like(field)) == 0
-    assert rm.mse_loss(field[:, 1:], field[:, :-1]).count == 12  # other labels, in the same order
-
-
-def test_pandas_in_another_order_gives_a_warning():
-    pd = pytest.importorskip("pandas")
-    frame = pd.DataFrame(X, list("abc"), list("wxyz"))
-    for a, b, fix in (
-        (frame.w, frame.w[::-1], r"target.reindex\(index=input.index\)"),
-        (frame, frame[list("xwyz")], r"target.reindex\(columns=input.columns\)"),
+def test_a_missing_prediction_is_bad_data_unless_it_is_masked():
+    input, plain = ma(X, HOLES), np.where(HOLES, 0, Y)
+    with pytest.raises(rm.DataError, match=r"input\[0, 1\] is missing"):
+        rm.mse_loss(input, plain, sample_weight=np.ones((1, 4), np.float32))
+    with pytest.raises(rm.DataError, match=r"var\[0, 1\] is missing"):
+        rm.gaussian_nll_loss(X, plain, ma(np.ones((1, 4)), HOLES[:1]))
+    with pytest.raises(rm.DataError, match=r"input\[1\] is missing"):
+        rm.confusion_matrix(ma([0, 1, 0], [0, 1, 0]), [0, 1, 0], num_classes=2)
+    for options in (
+        {"mask": ~HOLES},
+        {"ignore_value": -999},
+        {"sample_weight": ~HOLES},
+        {"sample_weight": ma(np.ones(X.shape), HOLES)},
     ):
-        with pytest.warns(UserWarning, match=fix) as caught:
-            rm.mse_loss(a, b)
-        assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        rm.mse_loss(frame.w, frame.x), rm.mse_loss(frame.w[::-1], pd.Series(X[:, 0]))
-        rm.mse_loss(frame.stack(), pd.Series(X.ravel()))
+        assert_scores_the_rest(rm.mse_loss(input, Y, grad=True, **options))
+    assert_scores_the_rest(rm.mse_loss(input, ma(Y, HOLES), grad=True))
+    assert rm.masked_mean(input) == X[~HOLES].mean()
+
+
+def test_a_missing_prediction_in_a_list_is_bad_data_on_a_gpu(gpu):
+    loss = gpu.run("mse_loss", [1.0, np.ma.masked, np.ma.masked], np.ones(3), mask=[1, 1, 0])
+    assert loss.invalid == 1 and np.isnan(loss.value)
+
+
+def test_masks_that_only_the_blocks_know_of():
+    dask, xr = pytest.importorskip("dask"), pytest.importorskip("xarray")
+    array, rows = pytest.importorskip("dask.array"), ma(Y, HOLES)
+    lazy = array.stack([array.from_delayed(dask.delayed(x), (4,), float) for x in rows])
+    for target in (lazy, xr.DataArray(lazy), deque(rows)):
+        assert_scores_the_rest(rm.mse_loss(X, target, grad=True))
+
+
+@pytest.mark.parametrize("encoding", [{"_FillValue": -999.0}, {"scale_factor": 0.5}], ids=str)
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_numbers_that_are_not_decoded_are_refused(tmp_path, encoding):
+    h5py, zarr, xr = map(pytest.importorskip, ("h5py", "zarr", "xarray"))
+    dataset = xr.Dataset({"t": (("y", "x"), np.where(HOLES, np.nan, Y))})
+    dataset.t.encoding = encoding
+    dataset.to_netcdf(tmp_path / "t.nc")
+    with h5py.File(tmp_path / "t.nc") as file:
+        stored = [file["t"], xr.load_dataset(tmp_path / "t.nc", mask_and_scale=False).t]
+        for version in (2, 3):
+            dataset.to_zarr(tmp_path / f"{version}.zarr", zarr_format=version)
+            stored.append(zarr.open_array(tmp_path / f"{version}.zarr/t"))
+        for target in stored:
+            with pytest.raises(TypeError, match=r"xarray\.open_dataset"):
+                rm.mse_loss(X, target)
+    for name in ("t.nc", "2.zarr", "3.zarr"):
+        decoded = xr.load_dataset(tmp_path / name).t
+        assert_scores_the_rest(rm.mse_loss(X, decoded, ignore_value=np.nan, grad=True))
+    assert rm.mse_loss(X, zarr.array(X)) == 0
+
+
+def test_polars_and_other_forms_of_pandas():
+    pl, pd, xr = map(pytest.importorskip, ("polars", "pandas", "xarray"))
+    cells = np.where(HOLES, None, Y).tolist()
+    nested = pl.Series(cells, dtype=pl.Array(pl.Float64, 4))
+    for target in (nested, pl.DataFrame(cells, orient="row")):
+        assert_scores_the_rest(rm.mse_loss(X, target, grad=True))
+    with_null_row = pl.Series([*cells, None], dtype=nested.dtype)
+    assert rm.mse_loss(np.ones((4, 4)), with_null_row).count == 9
+    with pytest.raises(rm.DataError, match=r"input\[1\] is missing"):
+        rm.mse_loss(pl.Series([1.0, None, None]), [1.0, 5.0, 9.0])
+    assert rm.cross_entropy(LOGITS, xr.DataArray(pd.array(LABELS, dtype="Int64"))).count == 2
+    assert np.isnan(rm.masked_mean(pd.Series([1, np.nan]).array))
+    flags = pd.Series([True, None, False, True])
+    with pytest.raises(TypeError, match=r"dtype object.*mask.convert_dtypes\(\)"):
+        rm.masked_mean(X[0], mask=flags)
+    assert rm.masked_mean(X[0], mask=flags.convert_dtypes()) == 1.5
 
 
 def test_none_of_those_libraries_is_imported():

@@ -35,7 +35,7 @@ def test_everything_works_on_the_arrays_device(gpu):
         return rm.cross_entropy(logits, y) + rm.linear_cross_entropy(x, w, y, max_kept=12)
 
     loss, gradients = rm.value_and_grad(objective, (0, 1, 2))(x, w, x)
-    _, zeros = rm.value_and_grad(lambda x: 1.0)(x)
+    _, (_, zeros) = rm.value_and_grad(lambda x: x[0].sum())([x, x])
     rm.check_grad(lambda w: w[:2, :2] * 2, w)
     merged = rm.merge([rm.cross_entropy(x, y, denominator=rm.denominator(y))] * 2)
     results = [*gradients, zeros, rm.eos_mask(nothing, 0), rm.length_mask(y, 3), merged.value]
@@ -53,3 +53,16 @@ def test_a_graph_can_join_more_than_eight_arrays(gpu, join):
         _, gradient = step(x)
         stream.end_capture().launch()
     np.testing.assert_allclose(gpu.numpy(gradient), EXPECTED.grad, atol=1e-6)
+
+
+def test_a_capture_with_the_default_pool_is_refused(gpu):
+    x, stream = gpu.array(np.ones(3, np.float32)), gpu.cupy.cuda.Stream()
+    with stream:
+        stream.begin_capture()
+        try:
+            for call in (rm.masked_mean, rm.denominator, rm.exp):
+                with pytest.raises(rm.BackendError, match=r"using_allocator\(pool.malloc\)"):
+                    call(x)
+        finally:
+            stream.end_capture()
+        assert gpu.numpy(rm.masked_mean(x).value) == 1

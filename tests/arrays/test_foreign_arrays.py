@@ -143,3 +143,29 @@ def test_a_numba_array_stays_on_the_gpu_and_its_next_work_comes_after_the_loss(c
 def test_an_immutable_array_is_no_grad_out(foreign):
     with pytest.raises(ValueError, match="grad_out is read-only"):
         rm.cross_entropy(x := foreign(X), foreign(Y), grad_out=x)
+
+
+@pytest.mark.parametrize(
+    ("host", "call"),
+    [
+        (X, lambda x, y, w: rm.linear_cross_entropy(x, w, y).value),
+        (X, lambda x, y, w: rm.cross_entropy(rm.Tape().watch(x), y).value),
+        (X, lambda x, y, w: rm.value_and_grad(rm.cross_entropy)(x, y)[1]),
+        (X, lambda x, y, w: rm.exp(x)),
+        (X, lambda x, y, w: rm.Tape().watch(x) > 0),
+        (Y, lambda x, y, w: rm.Tape().watch(x).value),
+        (Y, lambda x, y, w: rm.denominator(x)),
+        (Y, lambda x, y, w: rm.length_mask(x, 5)),
+        (Y, lambda x, y, w: rm.next_token_labels(x)),
+    ],
+)
+def test_an_array_may_be_overwritten_straight_after_any_call(torch, cupy, host, call):
+    others = cupy.asarray(Y), cupy.asarray(np.eye(3001, dtype=np.float32))
+    expected = get_device().read(call(cupy.asarray(host), *others))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.tensor(host)
+        keep_busy(cupy)
+        found = call(x, *others)
+        x.fill_(-100)
+        torch.cuda.current_stream().synchronize()
+    np.testing.assert_array_equal(get_device().read(found), expected)

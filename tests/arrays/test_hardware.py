@@ -13,7 +13,6 @@ import rawmask as rm
 from rawmask._arrays.device import NVRTC_OPTIONS
 from rawmask._backends.gpu import cpp
 from rawmask.lab._emulator import toolchain
-from tests import backends
 from tests.reference import compute
 from tests.table import CROSS_ENTROPY
 

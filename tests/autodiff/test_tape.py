@@ -222,7 +222,6 @@ def test_check_grad_names_the_worst_element(wrong):
         rm.check_grad(lambda x: square(x).sum(), np.float32([1, 2, 3]))
 
 
-def test_an_output_that_is_not_on_the_tape_warns():
-    with pytest.warns(UserWarning, match="not on the tape"):
-        _, gradient = rm.value_and_grad(lambda x: rm.masked_mean(x).total / 2)(np.ones(2))
-    assert not gradient.any()
+def test_an_output_that_is_not_on_the_tape_is_refused():
+    with pytest.raises(TypeError, match="not on the tape"):
+        rm.value_and_grad(lambda x: rm.masked_mean(x).value / 2)(np.ones(2))

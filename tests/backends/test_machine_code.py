@@ -146,10 +146,10 @@ def test_resources(name, kernel, pinned_toolkit):
     code = machine_code.inspect(load_backend(name).compiler(kernel, 90))
     assert code.local_bytes == 0
     assert not [x for x in code.opcodes if re.match(r"(ATOM|RED).*\.(F16|BF16|F32|F64)", x)]
-    # A float atomic may also be a loop of these. The ticket takes three, and is in no loop.
-    takes_ticket = kernel not in (LOOPS[-1], *HELPERS[:-1])
-    takes_ticket &= not ("dice" in kernel.loop and kernel.gradient)
-    assert sum(".CAS" in x for x in code.opcodes) == 3 * takes_ticket
+    # A float atomic may also be a loop of these. A ticket takes three, and is in no loop.
+    has_forward = kernel not in (LOOPS[-1], *HELPERS[:-1])
+    has_forward &= not ("dice" in kernel.loop and kernel.gradient)
+    assert sum(".CAS" in x for x in code.opcodes) == 3 * (has_forward + kernel.gradient)
     if kernel.dtype == FLOAT64:
         return  # each of its values takes two registers
     assert code.registers <= 2**16 // max_threads(kernel)

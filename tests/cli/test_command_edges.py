@@ -1,5 +1,6 @@
 """`rawmask eval`: shards, tables, language models, and what goes wrong around them."""
 
+import json
 import os
 import re
 import resource
@@ -185,7 +186,7 @@ def test_the_cause_of_a_nan_is_named(name):
     )
     x[[2, 31, 40], 1, 2], mask[2] = np.nan, False
     result = run(*as_flags(name, (x, x * 0 if name == "mse_loss" else mask * 0), {"mask": mask}))
-    assert result.exit_code == 0 and re.search(r"NaN.* \[31, 1(, 2)?\] of 0.npy", result.stderr)
+    assert result.exit_code == 1 and re.search(r"NaN.* \[31, 1(, 2)?\] of 0.npy", result.stderr)
     assert ("--ignore-value nan" in result.stderr) == (name == "mse_loss")
 
 
@@ -286,11 +287,58 @@ def test_a_replaced_output_keeps_its_mode(clean):  # noqa: F811
     assert Path("g.npy").stat().st_mode & 0o777 == 0o600 and np.load("g.npy").any()
 
 
-def test_paths_and_warnings_are_printed_as_they_are():
+def test_paths_are_printed_as_they_are():
     os.mkdir("axis=1")
-    files = save("axis=1/x.npy", np.zeros((300, 1))), save("axis=1/y.npy", np.zeros(300, int))
-    assert re.fullmatch(
-        "rawmask: warning: a softmax over one class.*\n", run("cross_entropy", *files).stderr
-    )
-    for labels in (np.ones(300, int), np.ones(3, int)):
+    files = save("axis=1/x.npy", np.zeros((300, 2))), "axis=1/y.npy"
+    for labels in (np.full(300, 2), np.ones(3, int)):
         assert "axis=1/y.npy: " in error_of("cross_entropy", files[0], save(files[1], labels))
+
+
+def test_without_a_score_the_status_is_1():
+    np.save("x.npy", np.ones((2, 2))), np.save("nan.npy", np.full((2, 2), np.nan))
+    np.save("inf.npy", np.full((2, 2), np.inf)), np.save("none.npy", np.full(2, -100))
+    np.save("half.npy", [[0, np.nan], [0, np.nan]])
+    for arguments, key, value in (
+        ("mse_loss x.npy nan.npy --ignore-value nan", "value", None),
+        ("mse_loss x.npy nan.npy --ignore-value nan --reduction sum", "value", 0),
+        ("mse_loss x.npy half.npy --ignore-value nan --by-axis 1", "value", [1, None]),
+        ("mse_loss x.npy nan.npy", "value", None),
+        ("mse_loss x.npy inf.npy", "value", None),
+        ("token_stats x.npy none.npy", "value", None),
+        ("dice_loss x.npy none.npy", "value", None),
+        ("confusion_matrix x.npy none.npy", "accuracy", None),
+    ):
+        result = run(*arguments.split(), "--json")
+        assert (result.exit_code, json.loads(result.stdout)[key]) == (1, value), arguments
+    assert score(*"mse_loss x.npy nan.npy --ignore-value nan --empty 3".split())["value"] == 3
+
+
+def test_a_pos_weight_goes_where_the_function_applies_it():
+    x, weights = np.array([[1.0, -2], [3, 4]]), np.array([[1.0], [5]])
+    np.save("x.npy", x), np.save("y.npy", x > 0), np.save("w.npy", weights)
+    found = score("binary_cross_entropy_with_logits", "x.npy", "y.npy", "--pos-weight", "w.npy")
+    expected = rm.binary_cross_entropy_with_logits(x, x > 0, pos_weight=weights)
+    assert found["value"] == pytest.approx(float(expected))
+
+
+def test_predictions_that_were_saved_as_whole_floats():
+    (
+        np.save("p.npy", [0.0, 1, 1, 0]),
+        np.save("s.npy", [0.2, 1, 1, 0]),
+        np.save("y.npy", [0, 1, 0, 0]),
+    )
+    assert score("confusion_matrix", "p.npy", "y.npy", "--num-classes", 2)["accuracy"] == 0.75
+    assert "threshold" in error_of("confusion_matrix", "s.npy", "y.npy", "--num-classes", 2)
+
+
+@pytest.mark.parametrize("steps", [4, 300])
+def test_a_weight_that_the_mean_would_cancel_is_an_error(steps):
+    np.save("x.npy", np.ones((2, steps))), np.save("w.npy", [[1.0], [2]])
+    flags = "--sample-weight", "w.npy", "--reduction", "sequence_mean"
+    assert "cancels it" in error_of("mse_loss", "x.npy", "x.npy", *flags)
+
+
+def test_a_pytorch_file_with_the_extension_of_safetensors():
+    torch = pytest.importorskip("torch")
+    torch.save(torch.ones(3), "x.safetensors")
+    assert score("masked_mean", "x.safetensors")["value"] == 1

@@ -31,7 +31,7 @@ def textbook(predictions, y, mask, n):
         ((2, 50, 37), -1, np.float32),
         ((300, 40), 0, np.float32),
         ((9, 4096), -1, np.float32),
-        ((5, 1), -1, np.float32),
+        ((5, 2), -1, np.float32),
         ((0, 4), -1, np.float32),
         ((2, 33, 40), 1, BFLOAT16),
         ((40, 130), -1, BFLOAT16),

@@ -156,3 +156,61 @@ def test_losses_of_format_2_open_and_merge_with_new_ones():
     for old, new in zip(stored, again, strict=True):
         np.testing.assert_allclose(old.value, new.value, 1e-12)
         np.testing.assert_allclose(rm.merge([old, new]).value, rm.merge([new, new]).value, 1e-12)
+
+
+def test_results_of_format_3_open_and_merge_with_new_ones():
+    stored = pickle.loads((Path(__file__).parent / "data" / "loss_format_3.pickle").read_bytes())
+    x, y = np.sin(np.arange(24.0)).reshape(2, 4, 3), np.array([[0, 1, 2, 255], [2, 2, 0, 1]])
+    again = {
+        "by_axis": rm.mse_loss(x, 0 * x, by_axis=2),
+        "dice": rm.dice_loss(x, y, ignore_index=255, class_weight=[1, 2, 3], include_absent=False),
+        "samples": rm.dice_loss(x, y, ignore_index=255, reduction="sequence_mean"),
+    }
+    for name, new in again.items():
+        for old in (stored[name], pickle.loads(pickle.dumps(stored[name]))):
+            for field in ("value", "total", "weight", "count"):
+                ours, theirs = (getattr(rm.merge([z, new]), field) for z in (old, new))
+                np.testing.assert_allclose(ours, theirs, 1e-12)
+    assert (stored["confusion"].matrix == rm.confusion_matrix(x, y, ignore_index=255).matrix).all()
+
+
+def test_a_mean_of_nothing_is_nan_unless_a_gradient_is_taken(place):
+    x, y = np.ones((2, 3), np.float32), np.array([-100, -100])
+    for name, more in (("cross_entropy", ()), ("dice_loss", ()), ("linear_cross_entropy", (x,))):
+        plain = place.call(name, x, *more, y)
+        tape = rm.Tape()
+        watched = place.call(name, tape.watch(place.array(x)), *more, y)
+        given = place.call(name, x, *more, y, empty=7)
+        losses = [plain, watched, given, rm.merge([plain, plain]), rm.merge([watched, plain])]
+        losses += [rm.merge([pickle.loads(pickle.dumps(given)), given]), rm.merge([given], empty=1)]
+        found = [place.numpy(loss.value) for loss in losses]
+        np.testing.assert_array_equal(found, [np.nan, 0, 7, np.nan, 0, 7, 1])
+    assert place.run("cross_entropy", x, y).value == 0
+    by_row = place.call("mse_loss", x, 0 * x, mask=np.array([[True], [False]]), by_axis=0)
+    np.testing.assert_array_equal(place.numpy(by_row.value), [1, np.nan])
+
+
+def test_unlike_parts_are_not_merged():
+    x, y = np.sin(np.arange(24.0)).reshape(2, 4, 3), np.array([[0, 1, 2, 1], [2, 2, 0, 1]])
+    own = [rm.fused_loss(lambda x, y: x), rm.fused_loss(lambda x, y: 2 * x)]
+    calls = [
+        (rm.dice_loss, y, {}),
+        (rm.dice_loss, y, {"alpha": 0.3}),
+        (rm.dice_loss, y, {"class_weight": [1, 2, 3]}),
+        (rm.dice_loss, y, {"class_weight": [3, 2, 1]}),
+        (rm.cross_entropy, y, {}),
+        (rm.cross_entropy, y, {"label_smoothing": 0.1}),
+        (rm.cross_entropy, y, {"logit_scale": 0.1}),
+        *((loss, x, {}) for loss in own),
+    ]
+    losses = [f(x, target, reduction="sequence_mean", **options) for f, target, options in calls]
+    for a in losses:
+        for b in losses:
+            parts = [rm.merge([a]), pickle.loads(pickle.dumps(b))]
+            if a is b:
+                assert float(rm.merge(parts)) == pytest.approx(float(a))
+                continue
+            with pytest.raises(ValueError, match=r"differ in their formula|only with Dice"):
+                rm.merge(parts)
+    linear = rm.linear_cross_entropy(x, np.eye(3), y, reduction="sequence_mean")
+    assert float(rm.merge([linear, losses[4]])) == pytest.approx(float(linear))

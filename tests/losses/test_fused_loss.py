@@ -9,6 +9,7 @@ import pytest
 
 import rawmask as rm
 from rawmask._backends import load_backend
+from rawmask._backends.cpu.compiler import compiled
 from rawmask._backends.gpu.plan import Kernel
 from rawmask._losses.custom import traced_formula
 from rawmask._problem.catalogue import variant
@@ -169,10 +170,58 @@ def test_parameters():
 
 
 def test_a_long_formula():
-    def series(x, y):
-        return sum(x * k for k in range(1500))
+    def series(terms):
+        return rm.fused_loss(lambda x, y: sum(x * k for k in range(terms)))
 
-    assert len(rm.fused_loss(series).cuda_source) < 100_000
+    assert float(series(300)([1.0], [0.0])) == sum(range(300))
+    for terms in (600, 10**9):
+        with pytest.raises(ValueError, match="more than 1,000 operations"):
+            series(terms)
+
+
+def test_equal_formulas_share_what_is_compiled():
+    def made(factor):
+        return rm.fused_loss(lambda x, y, *, p: factor * p * x)
+
+    made(3)([1.0], [0.0], p=1)
+    before = compiled.cache_info().currsize
+    assert [float(made(3)([1.0], [0.0], p=p)) for p in range(4)] == [0, 3, 6, 9]
+    entry = traced_formula(lambda x, y, *, p: p * x)
+    assert pickle.loads(pickle.dumps(entry)) is entry and compiled.cache_info().currsize == before
+
+
+@pytest.mark.parametrize(
+    ("formula", "advice"),
+    [
+        (lambda x, y: x * (y in {0, 1}), "set or a dict"),
+        (lambda x, y: x * {0: 1.0, 1: 5.0}.get(y, 2), "set or a dict"),
+        (lambda x, y: x * ((y > 0) in {True}), "set or a dict"),
+        (lambda x, y: x.astype(np.float16), "has no float16"),
+        (lambda x, y: x * ((x > 0) + (y > 0)), r"Join them with \|"),
+        (lambda x, y: x * ((x > 0) * (y > 0) + (y > 1)), r"Join them with \|"),
+        (lambda x, y: x * ((x > 0) & y.value), "take comparisons"),
+    ],
+)
+def test_what_would_mean_something_else_on_arrays_is_refused(formula, advice):
+    with pytest.raises(TypeError, match=advice):
+        rm.fused_loss(formula)
+
+
+def test_comparisons_count_as_they_do_on_arrays():
+    def formula(x, y):
+        return x * ((x > 0).astype(float) + (y > 0)) + ((y == 0) | (y == 1)) + (x > 0) * (y > 0)
+
+    x, y = np.array([-1.0, 2, 3, 4]), np.array([1.0, 5, 0, -1])
+    assert (rm.fused_loss(formula)(x, y, reduction="none").value == formula(x, y)).all()
+
+
+def test_a_constant_that_float32_lacks_is_refused():
+    loss = rm.fused_loss(lambda x, y: -rm.log(x.clip(1e-60)))
+    with pytest.raises(ValueError, match=r"constant 1e-60 .* Pass float64"):
+        loss(np.zeros(1, np.float32), [0.0])
+    assert float(loss([0.0], [0.0])) == pytest.approx(60 * np.log(10))
+    with pytest.raises(ValueError, match="eps is beyond the range"):
+        rm.gaussian_nll_loss(np.zeros(1, np.float32), [0.0], [0.0], eps=1e-60)
 
 
 def test_the_disk_cache_goes_by_the_traced_expression(tmp_path):

@@ -79,7 +79,7 @@ def test_loss_alone(backend, rng, row):
 
 # The usual sizes, and both sides of each threshold: team sizes, the CPU's loops and tiles, a
 # block for each row, two blocks for each multiprocessor, the end of shared memory, split rows.
-CLASSES = [1, 2, 3, 4, 5, 8, 9, 16, 17, 21, 32, 33, 64, 65, 96, 97, 1000, 1024, 1025, 2048, 2049]
+CLASSES = [2, 3, 4, 5, 8, 9, 16, 17, 21, 32, 33, 64, 65, 96, 97, 1000, 1024, 1025, 2048, 2049]
 CLASSES += [4097, 8193, 16385, 28672, 28673, 50257, 57853, 57857, 58112, 58113]
 
 
@@ -89,7 +89,7 @@ def test_numbers_of_classes(backend, rng, dtype):
         check_masked(backend, rng, CROSS_ENTROPY, (9 if classes < 5000 else 3,), dtype, classes)
 
 
-@pytest.mark.parametrize("classes", [1, 2, 64, 65, 256, 257, 1024, 1025, 9000])
+@pytest.mark.parametrize("classes", [2, 64, 65, 256, 257, 1024, 1025, 9000])
 def test_classes_on_an_outer_axis(backend, rng, classes):
     for pixels in (8, 7):
         check_masked(backend, rng, CROSS_ENTROPY, (2, pixels), classes=classes, axis=1)

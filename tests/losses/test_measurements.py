@@ -1,7 +1,7 @@
 """`by_axis`, the gradients of targets and variances, and the warnings about traps."""
 
+import contextlib
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -179,15 +179,6 @@ def test_edge_cases(backend):
     assert backend.run("mse_loss", x, y, denominator=np.array([[9]])).value == 1
 
 
-def test_a_softmax_over_one_class_warns():
-    x = np.zeros((4, 1))
-    for _ in range(2):
-        for loss in (rm.cross_entropy, rm.dice_loss, rm.token_stats):
-            with pytest.warns(UserWarning, match="one class") as caught:
-                loss(x, [0] * 4)
-            assert caught[0].filename == __file__
-
-
 @pytest.mark.parametrize(
     ("weights", "cancels"),
     [
@@ -199,11 +190,10 @@ def test_a_softmax_over_one_class_warns():
         ([[True], [False]], False),
     ],
 )
-def test_a_weight_that_cancels_warns(weights, cancels):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        rm.masked_mean(np.ones((2, 3)), sample_weight=weights)
+def test_a_weight_that_cancels_is_refused(weights, cancels):
+    assert rm.masked_mean(np.ones((2, 3)), sample_weight=weights) == 1
+    with pytest.raises(ValueError, match="cancels") if cancels else contextlib.nullcontext():
         rm.masked_mean(np.ones((2, 3)), sample_weight=weights, reduction="sequence_mean")
-    assert ["cancels" in str(x.message) for x in caught] == [True] * cancels
 
 
 @pytest.mark.parametrize("form", ["plain", "by_axis", "linear", "denominator"])

@@ -1,8 +1,11 @@
 """The adapter's losses that PyTorch lacks, its helpers, and its modules."""
 
 import copy
+import os
 import pickle
-import warnings
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,23 +174,28 @@ def test_modules_take_rawmasks_keywords():
         ours.DiceLoss(smoth=1)
 
 
-@pytest.mark.parametrize("name", ["kl_divergence", "soft_cross_entropy", "focal_loss"])
-def test_an_image_without_an_axis_warns(name):
-    x = rows(2, 4, 4, 4)
-    target = torch.zeros(2, 4, 4, dtype=int) if name == "focal_loss" else x.softmax(1)
-    with pytest.warns(UserWarning, match="pass axis=1") as caught:
-        value = getattr(ours, name)(x, target)
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        assert value == getattr(ours, name)(x, target, axis=-1)
-        getattr(ours, name)(x[0], target[0])
+@pytest.mark.parametrize(
+    "name",
+    ["kl_divergence", "soft_cross_entropy", "focal_loss", "distillation_loss", "token_stats"],
+)
+def test_an_image_needs_an_axis(name):
+    x, loss = rows(2, 4, 4, 4), getattr(ours, name)
+    target = torch.zeros(2, 4, 4, dtype=int) if CATALOGUE[name].has_labels else x.softmax(1)
+    with pytest.raises(rm.ShapeError, match="axis=1 for images"):
+        loss(x, target)
+    loss(x, target, axis=1)
+    torch.testing.assert_close(loss(x[0], target[0]), loss(x[0], target[0], axis=-1))
 
 
-def test_the_other_traps_warn_here_too():
-    with pytest.warns(UserWarning, match="one class"):
+def test_the_other_traps_are_refused_here_too():
+    with pytest.raises(rm.ShapeError, match="one class"):
         ours.cross_entropy(rows(3, 1), torch.zeros(3, dtype=int))
+    with pytest.raises(TypeError, match="as a mask does"):
+        ours.sigmoid_dice_loss(KEPT, KEPT)
+    with pytest.raises(rm.DataError, match=r": weight\[1\] is -1"):
+        ours.cross_entropy(rows(3, 2), torch.zeros(3, dtype=int), torch.tensor([1.0, -1]))
     for weights in (unit(3, 1), unit(3, 1) * KEPT):
-        with pytest.warns(UserWarning, match="cancels"):
+        with pytest.raises(ValueError, match="cancels"):
             ours.masked_mean(rows(3, 8), sample_weight=weights, reduction="sequence_mean")
 
 
@@ -198,3 +206,46 @@ def test_no_nan_gradient_from_a_missing_measurement():
     )
     expected = value_and_gradients(lambda x, v: F.gaussian_nll_loss(x[:6], y[:6], v[:6]), [x, var])
     torch.testing.assert_close(actual, expected)
+
+
+def test_a_mean_of_nothing_is_0_only_where_autograd_records_it():
+    x, y = torch.ones(2, 3, requires_grad=True), torch.full((2,), -100)
+    for loss in (ours.focal_loss, ours.dice_loss, ours.FocalLoss()):
+        assert loss(x, y) == 0 and loss(x.detach(), y).isnan()
+        with torch.no_grad():
+            assert loss(x, y).isnan() and loss(x, y, empty=2.0) == 2
+
+
+SCALED = """
+import sys, torch, rawmask.torch as F
+made = {k: F.fused_loss((lambda k: lambda x, y: k * (x - y))(k)) for k in eval(sys.argv[1])}
+x, y = torch.tensor([2.0]), torch.tensor([0.0])
+"""
+SAVE = """
+import cloudpickle
+class Model(torch.nn.Module):
+    def forward(self, x, y):
+        return made[10](x, y)
+torch.export.save(torch.export.export(Model(), (x, y)), "loss.pt2")
+cloudpickle.dump(made[10], open("loss.pickle", "wb"))
+"""
+LOAD = """
+import pickle
+try:
+    torch.export.load("loss.pt2").module()(x, y)
+except Exception as error:
+    print("refused" * ("Apply fused_loss" in f"{error} {error.__cause__} {error.__context__}"))
+print(pickle.load(open("loss.pickle", "rb"))(x, y).item())
+print(torch.export.load("loss.pt2").module()(x, y).item())
+"""
+
+
+def test_a_saved_formula_goes_by_its_code(tmp_path):
+    pytest.importorskip("cloudpickle")
+    for code, factors in ((SAVE, "1, 10"), (LOAD, "2, 1")):
+        command = [sys.executable, "-c", SCALED + code, factors]
+        environment = os.environ | {"PYTHONPATH": str(Path(rm.__file__).parents[1])}
+        ended = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+    assert ended.stdout.split() == ["refused", "20.0", "20.0"], ended.stderr

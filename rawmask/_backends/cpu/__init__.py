@@ -27,6 +27,7 @@ class CpuBackend:
         allocate_saved(call, labels=True, rows=False)
         if bad := _count(call, _start(call)):
             raise bad_data.explain(call, bad - 1, loss)
+        bad_data.check_factors(call, loss)
         _conclude_table(call)
 
     def forward(self, call: Call, with_gradient: bool, for_backward: bool) -> None:
@@ -37,6 +38,8 @@ class CpuBackend:
         has_callers_gradient = "gradient" in arrays
         plan = _start(call, with_gradient)
         bad = 0 if call.is_counted else _count(call, plan)
+        if not bad and ("class_weight" in arrays or "denominator" in arrays or call.problem.table):
+            bad_data.check_factors(call, formula.loss)
         is_unsure = (
             formula.has_domain or formula.is_soft or formula.masks_classes or formula.has_weight
         )

@@ -1,22 +1,64 @@
 """Explaining bad data. The kernels find the first bad position; this says what is wrong there."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rawmask._arrays.dtypes import is_float
-from rawmask._arrays.errors import DataError, Finding, Keyword, Message
+from rawmask._arrays.dtypes import FLOAT32, is_float
+from rawmask._arrays.errors import Advice, DataError, Finding, Keyword, Message
 from rawmask._problem.call import Call, Problem
 from rawmask._problem.layout import Shape, permuted
-from rawmask._problem.record import INPUTS
+from rawmask._problem.record import (
+    COUNT,
+    INPUTS,
+    LARGEST_WEIGHT,
+    LEAST_WEIGHT,
+    MISSING,
+    PARAMETER_ARRAYS,
+    WEIGHT,
+    summary_field,
+)
 
 Diagnosis = tuple[str, Shape, Any, str]  # the argument, the index, its value, what was expected
+_A_PREDICTION = "a prediction for every kept position. Fill it in, or mask the position."
+_IN_RANGE = (
+    "weights from 1e-30 to 1e30 for float32 arithmetic. Rescale them, or pass float64 input."
+)
 
 
 def explain(call: Call, flat_position: int, loss: str) -> DataError:
     """A DataError whose one argument, a Finding, prints as its message."""
     return DataError(Finding(loss, *_diagnose(call, flat_position)))
+
+
+def check_factors(call: Call, loss: str) -> None:
+    """Those that belong to no one position. It follows the counting pass."""
+    arrays, view = call.arrays, call.library.view
+    fits = (LEAST_WEIGHT, LARGEST_WEIGHT) if call.problem.real == FLOAT32 else (0, math.inf)
+    if "denominator" in arrays and not 0 <= (x := view(arrays["denominator"]).item()) < math.inf:
+        raise DataError(Finding(loss, "denominator", (), x, "a finite number, 0 or more."))
+    if "class_weight" in arrays:  # an infinite one may go unused
+        w = view(arrays["class_weight"]).astype(float, copy=False)
+        if not (w.min() >= fits[0] and w.max() <= fits[1]):
+            is_odd = ((w < fits[0]) & (w != 0)) | ((w > fits[1]) & (w < math.inf))
+            for j in np.flatnonzero(is_odd)[:1].tolist():
+                expected = _not_negative("class_weight", w[j]) if w[j] < 0 else _IN_RANGE
+                raise DataError(Finding(loss, "class_weight", (j,), w[j], expected))
+    if call.problem.table and "sample_weight" in arrays:  # whose terms are rounded
+        weight, count = (summary_field(view(arrays["summary"]), x) for x in ("weight", "count"))
+        if call.problem.formula.by_index:
+            weight, count = view(arrays["table"])[0, [WEIGHT, COUNT]]
+        means = weight[weight > 0] / count[weight > 0]
+        for mean in means[(means < fits[0]) | (means > fits[1])][:1]:
+            raise DataError(Finding(loss, "sample_weight", (), f"{mean:g} on average", _IN_RANGE))
+
+
+def _not_negative(name: str, weight: float) -> Message:
+    is_rounding = -1e-6 < float(weight) < 0
+    advice = Advice(f" If that is rounding, pass {name}.clip(0).", " Clip the weights at 0.")
+    return Message("a weight of 0 or more.", advice if is_rounding else "")
 
 
 def _diagnose(call: Call, flat_position: int) -> Diagnosis:
@@ -26,7 +68,8 @@ def _diagnose(call: Call, flat_position: int) -> Diagnosis:
     position = permuted(tuple(map(int, in_order)), tuple(np.argsort(problem.order)))
 
     def entry(name: str) -> tuple[str, tuple[int, ...], Any]:
-        index = tuple(min(i, n - 1) for i, n in zip(position, arrays[name].shape, strict=False))
+        own = position[len(position) - arrays[name].ndim :]  # a vector lies along the last axis
+        index = tuple(min(i, n - 1) for i, n in zip(own, arrays[name].shape, strict=False))
         return name, index, arrays[name][index]
 
     if "mask" in arrays and is_float(arrays["mask"].dtype) and entry("mask")[2] != 1:
@@ -34,13 +77,17 @@ def _diagnose(call: Call, flat_position: int) -> Diagnosis:
             "0 or 1 in a float mask. Weights go in ", Keyword("sample_weight"), "."
         )
     if "sample_weight" in arrays and not float(entry("sample_weight")[2]) >= 0:
-        return *entry("sample_weight"), "a weight of 0 or more."
+        weight = entry("sample_weight")[2]
+        for name in (name for name, bits in MISSING.items() if bits.tobytes() == weight.tobytes()):
+            return name, position if name == "input" else entry(name)[1], "missing", _A_PREDICTION
+        return *entry("sample_weight"), _not_negative("sample_weight", weight)
     if problem.axis is not None:
         return _diagnose_row(problem, arrays, position)
     if "weight" in arrays and not float(entry("weight")[2]) >= 0:
-        return *entry("weight"), "a weight of 0 or more."
-    if problem.formula.positive_parameter:
-        return *entry(problem.formula.parameters[0].name), "0 or more."
+        return *entry("weight"), _not_negative("weight", entry("weight")[2])
+    for name in arrays.keys() & PARAMETER_ARRAYS:
+        if entry(name)[2] < 0:
+            return *entry(name), "0 or more."
     x = float(entry("input")[2])
     if problem.formula.unit_input and (x < 0 or x > 1):
         advice = "For logits, use binary_cross_entropy_with_logits."
@@ -96,7 +143,7 @@ def _diagnose_row(problem: Problem, arrays: dict[str, Any], position: Shape) -> 
         expected = "0 where class_mask excludes." if excluded[j] else "a probability, 0 or more."
         return "target", index(j), row[j], expected
     weights, index = row_of("weight")
-    return "weight", index(weights.argmin()), weights.min(), "a weight of 0 or more."
+    return "weight", index(weights.argmin()), weights.min(), _not_negative("weight", weights.min())
 
 
 def _or_ignore(expected: str, option: str, value: object) -> Message:

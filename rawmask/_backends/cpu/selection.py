@@ -54,7 +54,10 @@ def select(call: CallRecord, start: int, count: int, states: Pointer, weights: P
     if call.sentinel_count or call.ignores_nan:
         target = gather(call.target, 0, start, count, local_array(uint64, TILE))
         size, wider = call.target.itemsize, local_array(uint32, TILE)
-        if size == 1:
+        if size == 1 and call.target.one:
+            for i in range(count):
+                wider[i] = pointer(target, uint8)[i] != 0
+        elif size == 1:
             convert(wider, 4, pointer(target, uint8), 1, count)
         elif size == 2:
             convert(wider, 4, pointer(target, uint16), 2, count)

@@ -115,6 +115,9 @@ def to_float64(operand: Operand, source: int, count: int, out: Pointer) -> None:
         convert(out, 8, pointer(source, float32), 4, count)
     elif kind == FLOAT64:
         convert(out, 8, pointer(source, float64), 8, count)
+    elif operand.one:
+        for i in range(count):
+            out[i] = pointer(source, uint8)[i] != 0
     elif size == 1 and kind == SIGNED:
         convert(out, 8, pointer(source, int8), 1, count)
     elif size == 1:

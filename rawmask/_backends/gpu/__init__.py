@@ -77,6 +77,8 @@ class GpuBackend:
     def backward(self, call: Call) -> None:
         device = get_device()
         allocate_gradient(call)
+        if "fingerprint" in call.arrays:  # which the last block compares
+            _attach_scratch(call, 0, 0)
         if call.problem.formula.table:
             return self._run_table(call, is_gradient=True)
         properties = device.properties()

@@ -4,7 +4,7 @@ from numba import float32, float64, int64, uint8, uint16, uint32, uint64
 
 from rawmask._backends.jit import inline
 from rawmask._backends.jit.conversions import bfloat16_value
-from rawmask._backends.jit.elementary import float16_value
+from rawmask._backends.jit.elementary import NAN, float16_value
 from rawmask._backends.jit.intrinsics import bit_cast, is_float32, pointer, quotient
 from rawmask._backends.jit.kinds import Real, RealType, Traits
 from rawmask._problem.record import (
@@ -32,7 +32,8 @@ def locate(operand: Operand, position: int) -> int:
 @inline
 def load_bits(operand: Operand, address: int) -> int:
     if operand.itemsize == 1:
-        return uint64(pointer(address, uint8)[0])
+        byte = pointer(address, uint8)[0]
+        return uint64(byte != 0) if operand.one else uint64(byte)
     if operand.itemsize == 2:
         return uint64(pointer(address, uint16)[0])
     if operand.itemsize == 4:
@@ -86,7 +87,8 @@ def class_weight_of(call: CallRecord, label: int, real: RealType) -> Real:
     weights = call.class_weight
     if weights.address == 0:
         return real(1)
-    return load_real(weights, weights.address + label * weights.step, real)
+    weight = load_real(weights, weights.address + label * weights.step, real)
+    return real(NAN) if weight < real(0) else weight
 
 
 @inline

@@ -28,13 +28,15 @@ def close_sequence(call: CallRecord, sequence: int, weight: float) -> float:
 
 
 @inline
-def _has_denominator(call: CallRecord) -> bool:
+def has_denominator(call: CallRecord) -> bool:
     return call.fixed_denominator >= 0 or call.denominator.address != 0
 
 
 @inline
-def _denominator_of(call: CallRecord) -> float:
-    return real_or(call.denominator, 0, call.fixed_denominator)
+def denominator_of(call: CallRecord) -> float:
+    """NaN for one that is bad data."""
+    given = real_or(call.denominator, 0, call.fixed_denominator)
+    return given if 0 <= given < math.inf else math.nan
 
 
 @inline
@@ -42,7 +44,7 @@ def mean_of(
     call: CallRecord, total: float, weight: float, averages: int
 ) -> tuple[float, float, float]:
     """The value, its divisor, and d value / d total."""
-    divisor = _denominator_of(call) if _has_denominator(call) else weight
+    divisor = denominator_of(call) if has_denominator(call) else weight
     if not averages:
         return total, divisor, 1.0
     value = total / divisor if divisor != 0 else call.empty if abs(total) < math.inf else total
@@ -70,8 +72,8 @@ def gradient_scale(call: CallRecord) -> float:
     """
     if not call.averages:
         return call.grad_scale
-    if _has_denominator(call):
-        return call.grad_scale * reciprocal_or_zero(_denominator_of(call))
+    if has_denominator(call):
+        return call.grad_scale * reciprocal_or_zero(denominator_of(call))
     if call.keeps_all:
         return call.grad_scale * reciprocal_or_zero(float64(call.positions))
     return call.grad_scale * record_at(call.summary, SUMMARY).scale

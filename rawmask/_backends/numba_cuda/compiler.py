@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import numba
 import numba_cuda
@@ -18,6 +19,7 @@ from rawmask._backends.gpu.plan import Kernel, max_threads
 from rawmask._backends.jit import source_digest
 from rawmask._backends.jit.binding import bind, uncompilable
 from rawmask._backends.jit.intrinsics import CALL
+from rawmask._backends.jit.kinds import Storage
 from rawmask._backends.numba_cuda import (
     by_index,
     confusion,
@@ -30,6 +32,7 @@ from rawmask._backends.numba_cuda import (
 )
 from rawmask._backends.numba_cuda.internals import CACHE_FOLDER, compile_ptx, pass_by_value
 from rawmask._backends.numba_cuda.storage import storage_for
+from rawmask._backends.numba_cuda.summary import finish_backward
 from rawmask._problem.record import CallRecord
 
 _LOOPS: dict[str, Callable[..., None]] = {
@@ -86,11 +89,13 @@ def _compile(kernel: Kernel, architecture: int, name: str) -> str:
     loop = _LOOPS[kernel.loop]
     formula = kernel.formula and bind(kernel.formula)
     gradient = kernel.gradient
-    storage = storage_for(kernel.dtype, architecture)
+    storage = cast(Storage, storage_for(kernel.dtype, architecture))
 
     def entry(call: CallRecord) -> None:
         pass_by_value(call)
         loop(call, formula, storage, gradient)
+        if gradient and call.is_backward:
+            finish_backward(call, storage)
 
     ptx = compile_ptx(entry, (CALL,), architecture, max_threads(kernel))
     mangled = re.findall(r"\.entry (\w+)", ptx)[0]

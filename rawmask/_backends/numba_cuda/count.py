@@ -3,6 +3,8 @@
 It runs first when a mean's gradient needs the divisor, or `sequence_mean` each sequence's weight.
 """
 
+import math
+
 from numba import cuda, float64, int32, int64, uint32
 
 from rawmask._backends.gpu.plan import WARP
@@ -18,6 +20,7 @@ from rawmask._backends.numba_cuda.summary import (
     Sums,
     count_position,
     gather_in_last_block,
+    is_out_of_range,
     plus,
     publish,
 )
@@ -58,6 +61,12 @@ def _count_range(call: CallRecord, begin: int, end: int, lane: int, own: Sums) -
 
 
 @inline
+def _close_sequence(call: CallRecord, sequence: int, weight: float) -> float:
+    share = close_sequence(call, sequence, weight)
+    return math.nan if is_out_of_range(call, weight, 1) else share
+
+
+@inline
 def count(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -> None:
     """A warp takes one piece of one sequence at a time. Without sequence_mean, all is one."""
     lane = cuda.laneid
@@ -76,7 +85,7 @@ def count(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -
         if lane == 0 and splits_sequences:
             piece_weights[item], weight = weight, 0.0
         elif lane == 0 and call.sequence_scales:
-            weight = close_sequence(call, sequence, weight)
+            weight = _close_sequence(call, sequence, weight)
         own = Sums(0.0, own.weight + (weight if lane == 0 else 0.0), piece.kept, piece.invalid)
         item += uint32(cuda.gridsize(1)) >> 5
     is_last, own = gather_in_last_block(call, own)
@@ -88,6 +97,6 @@ def count(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -
         weight = 0.0
         for i in range(pieces):
             weight += piece_weights[sequence * pieces + i]
-        own = plus(own, Sums(0.0, close_sequence(call, sequence, weight), 0, 0))
+        own = plus(own, Sums(0.0, _close_sequence(call, sequence, weight), 0, 0))
         sequence += cuda.blockDim.x
     publish(call, own)

@@ -10,7 +10,7 @@ from numba.cuda import libdevice
 from numba.extending import overload
 
 from rawmask._backends.jit import elementary
-from rawmask._backends.jit.intrinsics import I8, I32, I64, Code, Intrinsic, emits
+from rawmask._backends.jit.intrinsics import I8, I32, I64, OPERAND, Code, Intrinsic, emits
 from rawmask._backends.jit.kinds import Real
 
 _GLOBAL_SPACE, _SHARED_SPACE = 1, 3
@@ -46,6 +46,12 @@ def keep_rolled(code: Code) -> None:
     """`#pragma unroll 1` for the loop that this stands in."""
     pragma = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), ".pragma \\22nounroll\\22;", "", True)
     code.builder.call(pragma, [], attrs=["convergent"])
+
+
+@emits(lambda call, _: OPERAND(call, types.int64))
+def operand_at(code: Code, call: Value, index: Value) -> Value:
+    """One of those with which the record starts."""
+    return code.builder.gep(code.builder.bitcast(call, code.result), [index])
 
 
 @emits(lambda word, *_: types.uint64(word, types.uint64, types.uint64))

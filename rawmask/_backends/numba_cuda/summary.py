@@ -3,16 +3,19 @@
 Each block leaves a PARTIAL, and the block that finishes last adds them up.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numba import cuda, float64, int64, uint8, uint16, uint64
 
+from rawmask._backends.gpu.plan import WARP
 from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import SUMMARY, atomic_add, pointer, record_at
-from rawmask._backends.jit.kinds import Traits
-from rawmask._backends.jit.operands import class_weight_of, real_or
-from rawmask._backends.jit.summary import partial_at, write_summary
+from rawmask._backends.jit.kinds import Storage, Traits
+from rawmask._backends.jit.operands import class_weight_of, load_real, real_or
+from rawmask._backends.jit.summary import denominator_of, has_denominator, partial_at, write_summary
+from rawmask._backends.numba_cuda.fingerprint import compare_fingerprint, fingerprint_word
 from rawmask._backends.numba_cuda.intrinsics import (
     compare_and_swap,
     keep_rolled,
@@ -20,7 +23,7 @@ from rawmask._backends.numba_cuda.intrinsics import (
 )
 from rawmask._backends.numba_cuda.reduce import block_sum
 from rawmask._backends.numba_cuda.selection import label_of
-from rawmask._problem.record import BAD, MASKED, CallRecord
+from rawmask._problem.record import BAD, FLOAT64, LARGEST_WEIGHT, LEAST_WEIGHT, MASKED, CallRecord
 
 # The ticket counts the blocks that have finished, in its lower 16 bits. Clearing it beforehand
 # would take a launch, so the first block to find it without this mark claims it.
@@ -100,11 +103,40 @@ def gather_in_last_block(call: CallRecord, own: Sums) -> tuple[bool, Sums]:
 
 
 @inline
+def is_out_of_range(call: CallRecord, weight: float, count: int) -> bool:
+    """The losses are multiplied by weights in the type of the arithmetic.
+
+    Those of `count` positions add up to `weight`. One among them that rounds to 0 does no harm.
+    """
+    fits = count * LEAST_WEIGHT <= weight <= count * LARGEST_WEIGHT
+    return call.input.kind != FLOAT64 and weight != 0 and not fits
+
+
+@inline
+def _bad_class_weights(call: CallRecord) -> int:
+    """A thread's share. An infinite one may go unused."""
+    weights, bad, j = call.class_weight, 0, int64(cuda.threadIdx.x)
+    while weights.address and j < call.classes:
+        keep_rolled()
+        weight = load_real(weights, weights.address + j * weights.step, float64)
+        bad += weight < 0 or (weight < math.inf and is_out_of_range(call, weight, 1))
+        j += cuda.blockDim.x
+    return bad
+
+
+@inline
 def publish(call: CallRecord, share: Sums) -> None:
     """Add up one block's shares, and write the summary."""
+    share = plus(share, Sums(0.0, 0.0, 0, _bad_class_weights(call)))
     total, weight, kept, invalid = block_sums(share)
+    if call.fingerprint and cuda.threadIdx.x < WARP:
+        pointer(call.fingerprint, uint64)[cuda.threadIdx.x] = fingerprint_word(call)
     if cuda.threadIdx.x == 0:
-        write_summary(call, total, weight, kept, invalid)
+        is_bad = has_denominator(call) and math.isnan(denominator_of(call))
+        is_bad |= kept != 0 and is_out_of_range(call, weight, kept)
+        write_summary(call, total, weight, kept, invalid if invalid else int64(is_bad))
+        if is_bad:
+            record_at(call.summary, SUMMARY).scale = math.nan
 
 
 @inline
@@ -115,6 +147,13 @@ def finish(call: CallRecord, own: Sums) -> None:
         if call.sequence_scales:  # the weight is that of the sequences, as counted first
             weight = record_at(call.summary, SUMMARY).weight if cuda.threadIdx.x == 0 else 0.0
         publish(call, Sums(total, weight, kept, invalid))
+
+
+@inline
+def finish_backward(call: CallRecord, storage: Storage) -> None:
+    """And a backward pass with this."""
+    if call.fingerprint and is_last_block(call) and cuda.threadIdx.x < WARP:
+        compare_fingerprint(call, storage)
 
 
 @inline

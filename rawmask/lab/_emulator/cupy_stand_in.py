@@ -70,7 +70,7 @@ def _gemm_ex(gpu: EmulatedGpu, handle: int, *arguments: Any) -> None:
 
 
 def cupy_stand_in(gpu: EmulatedGpu) -> SimpleNamespace:
-    properties = gpu.properties
+    properties, default_pool = gpu.properties, memory.MemoryPool()
 
     class Device(streams.Device):
         compute_capability = str(properties.architecture)
@@ -98,7 +98,10 @@ def cupy_stand_in(gpu: EmulatedGpu) -> SimpleNamespace:
         Module=Module,
         Stream=streams.Stream,
         Event=streams.Event,
-        get_current_stream=lambda: CupyDriver.active.streams[CupyDriver.active.device],
+        get_current_stream=lambda device_id=-1: CupyDriver.active.streams[
+            CupyDriver.active.device if device_id < 0 else device_id
+        ],
+        get_allocator=lambda: CupyDriver.active.allocator or default_pool.malloc,
         get_cublas_handle=lambda: 0,
         **{
             name: getattr(memory, name)
@@ -123,5 +126,6 @@ def cupy_stand_in(gpu: EmulatedGpu) -> SimpleNamespace:
     return SimpleNamespace(
         **vars(arrays.xp),
         cuda=cuda,
+        get_default_memory_pool=lambda: default_pool,
         RawKernel=lambda code, name, options: Function(gpu, Program(name, "cuda", code)),
     )
