@@ -30,7 +30,7 @@ test-real-cupy:
 test-oldest-numba:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/with-test-oldest-numba
 	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -q --sample tests/backends \
-	    tests/losses -k "not cupy@" $(ARGS)
+	    tests/losses -k "not (cupy and emulator)" $(ARGS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from bench import report
 from bench.cases import CPU_SUITE, DTYPES, GPU_SUITE, LOSSES, MODES, OPTIONS, Case
 from bench.contenders import PEERS
 from bench.measure import GpuClock, HostClock, Result, measure
+from bench.survey import SURVEY, traffic
 from rawmask._arrays.device import get_device
 from rawmask._arrays.errors import BackendError
 
@@ -55,6 +57,9 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument(
         "--peers", choices=PEERS, nargs="*", default=list(PEERS), help="whom to compare with"
     )
+    parser.add_argument(
+        "--survey", action="store_true", help="every loss, or --loss, in each layout; worst first"
+    )
     parser.add_argument("--graph", action="store_true", help="time the replay of CUDA graphs")
     parser.add_argument(
         "--sweep", action="store_true", help="--graph, with each launch setting varied"
@@ -86,6 +91,8 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Case]]:
     if options.rounds < 0 or options.rounds == 1 or not all(0 < kept <= 1 for kept in options.kept):
         parser.error("--rounds must be 0, or 2 or more, and each --kept above 0 and at most 1")
 
+    if options.survey:
+        return options, [x for x in SURVEY if options.loss in (None, x.loss)]
     suite = CPU_SUITE if options.backend == ["cpu"] else GPU_SUITE
     if not (options.loss or options.shape):
         chosen = {"--dtype", "--kept", "--mode", "--option", "--channels-last"}
@@ -126,7 +133,7 @@ def run(options: argparse.Namespace, cases: list[Case], kernel: Callable[..., An
     on_gpu = options.backend != ["cpu"]
     clock = GpuClock() if on_gpu else HostClock()
     options.out.mkdir(parents=True, exist_ok=True)
-    stem = options.out / ("gpu" if on_gpu else "cpu")
+    stem = options.out / ("survey" if options.survey else "gpu" if on_gpu else "cpu")
     results: list[Result] = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case} ", end="", file=sys.stderr, flush=True)
@@ -140,13 +147,16 @@ def run(options: argparse.Namespace, cases: list[Case], kernel: Callable[..., An
                 options.graph,
                 options.sweep,
                 kernel,
+                is_brief=options.survey,
             )
         )
+        if options.survey and not on_gpu and find_spec("numba_cuda"):
+            results[-1] |= traffic(case)._asdict()
         clock.free_memory()
         print(file=sys.stderr)
         print(report.details(results[-1]), flush=True)
         report.write_json(stem.with_suffix(".json"), results, on_gpu)
-    print(report.summary(results))
+    print(report.survey(results) if options.survey else report.summary(results))
     plotted = report.plot(stem.with_suffix(".png"), results)
     print(f"\nWrote {stem}.json{f' and {stem}.png' if plotted else ''}")
     if failed := [f"{name}: {x['left_out'][name]}" for x in results for name in x["failed"]]:

@@ -173,7 +173,7 @@ class Case:
             np.put_along_axis(extra, target.clip(0)[:, None], True, 1)
         return Data(inputs, target, mask, extra)
 
-    def least_bytes(self, data: Data) -> int:
+    def least_bytes(self, data: Data, on_gpu: bool = False) -> int:
         """The floor: what no implementation can avoid moving. Masked rows need not be read."""
         size = sum(x.nbytes for x in data.inputs)
         if self.is_linear:
@@ -182,13 +182,33 @@ class Case:
         read = (size + data.extra.nbytes) * share + data.mask.nbytes * self.needs_mask
         if self.loss != "masked_mean":
             read += data.target.nbytes * (1 if self.has_labels else share)
-        mode = "tape" if "dice" in self.loss and self.mode == "fused" else self.mode
-        mode = "fused" if self.loss == "gaussian_nll_loss" and mode == "tape" else mode
-        return int({"loss": read, "fused": read + size, "tape": 2 * read + size}[mode])
+        # Bytes for each position: those of `TokenStats`, or of one loss.
+        values = data.mask.size * (
+            10 if self.loss == "token_stats" else 4 * (self.option == "no_reduction")
+        )
+        # These gradients need all the sums first, or their upstream. Only the host can guess that.
+        has_two_passes = "dice" in self.loss or self.loss == "token_stats"
+        has_two_passes |= on_gpu if self.loss == "gaussian_nll_loss" else self.mode == "tape"
+        if self.mode == "loss":
+            return int(read + values)
+        if has_two_passes:
+            return int(2 * (read + values) + size)
+        # A mean's gradient needs its divisor first, so what decides that is read twice.
+        deciding = [data.mask if self.needs_mask else data.target]
+        deciding += [data.extra] * (self.option == "sample_weight")
+        return int(read + values + size + sum(x.nbytes for x in deciding))
 
 
 _WORDS = Case("cross_entropy", (1024, 50_257))
 _LINEAR = Case("linear_cross_entropy", (1024, 768, 30_522))
+_PIXELS = Case("cross_entropy", (8, 21, 512, 512), 0.9)
+_BESIDE = [
+    replace(_PIXELS, option="class_mask"),
+    replace(_PIXELS, loss="distillation_loss"),
+    replace(_PIXELS, loss="cosine_loss"),
+    replace(_PIXELS, loss="nll_loss", option="no_reduction"),
+    Case("fused_tanh", (2**25,), 0.5),
+]
 CPU_SUITE = [
     *(replace(_WORDS, kept=kept) for kept in (1.0, 0.5, 0.15)),
     replace(_WORDS, kept=0.15, mode="loss"),
@@ -207,6 +227,7 @@ CPU_SUITE = [
     Case("gaussian_nll_loss", (2**24,), 0.5, "tape"),
     Case("fused_mse", (2**25,), 0.5),
     Case("fused_poisson", (2**25,), 0.5),
+    *(replace(x, mode=mode) for x in _BESIDE for mode in ("loss", "fused")),
     Case("confusion_matrix", (8, 21, 512, 512), 0.9, "loss"),
     Case("mse_loss", (4, 784), 0.5),
     Case("cross_entropy", (8, 10), mode="tape"),

@@ -65,7 +65,10 @@ def ours(
 
 
 def uploaded(data: Data) -> Data:
-    upload = get_device().upload
+    def upload(x: np.ndarray) -> Any:
+        order = np.argsort([-stride for stride in x.strides], kind="stable")
+        return get_device().upload(x.transpose(order)).transpose(np.argsort(order).tolist())
+
     return Data([upload(x) for x in data.inputs], *map(upload, data[1:]))
 
 

@@ -126,6 +126,12 @@ class _Field:
                 found[x.name] = action(x)
         return found
 
+    def drop_slow_peers(self, clock: Any) -> None:
+        """One sample rules out those that take half as long again as another."""
+        seconds = self.each(lambda x: clock.seconds(x.run, 1) if x.role == "peer" else math.inf)
+        for name in (x for x in seconds if 1.5 * min(seconds.values()) < seconds[x] < math.inf):
+            del self.contenders[name]
+
 
 def measure(
     case: Case,
@@ -136,8 +142,12 @@ def measure(
     graphs: bool = False,
     sweep: bool = False,
     kernel: Callable[..., Any] | None = None,
+    is_brief: bool = False,
 ) -> Result:
-    """With 0 `rounds`, it only checks. The right answer is the CPU backend's."""
+    """With 0 `rounds`, it only checks. The right answer is the CPU backend's.
+
+    If it `is_brief`, only the backends, the copy and the peers that may be the fastest are timed.
+    """
     data, field, on_gpu = case.data(), _Field(), backends != ["cpu"]
     placed = uploaded(data) if on_gpu else data
     contenders = list(ours(case, placed, backends, kernel))
@@ -150,6 +160,8 @@ def measure(
     if sweep and contenders[0].capture:
         with field.trying("the sweep", "variant"):
             contenders += variants(contenders[0])
+    if is_brief:
+        contenders = [x for x in contenders if x.role != "plain" and x.name != "rawmask.torch"]
     field.contenders = {x.name: x for x in contenders}
 
     def check(x: Contender) -> None:
@@ -159,6 +171,8 @@ def measure(
             _compare(_answer(x), expected, case, x.role)
 
     field.each(check)
+    if is_brief:
+        field.drop_slow_peers(clock)
     if graphs or sweep:
         for x in list(field.contenders.values()):
             with field.trying(x.name, x.role if x.capture else "peer"):
@@ -188,7 +202,11 @@ def _timed(field: _Field, case: Case, data: Data, rounds: int, clock: Any) -> li
         low, median, high = statistics.quantiles(
             [times[x.name] for times in samples], n=4, method="inclusive"
         )
-        moved = 2 * output_bytes if x.role == "copy" else case.least_bytes(data)
+        moved = (
+            2 * output_bytes
+            if x.role == "copy"
+            else case.least_bytes(data, isinstance(clock, GpuClock))
+        )
         outputs = output_bytes if x.role == "copy" or case.mode != "loss" else 0
         peak = peaks[x.name]
         rows.append(

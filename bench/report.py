@@ -20,6 +20,7 @@ from bench.measure import Result
 _PACKAGES = (
     r"numpy|numba.*|ml.dtypes|torch|triton|jax|cupy.*|liger.kernel|quack.*|cut.cross.entropy"
 )
+_COLUMNS = "Case", "rawmask", "Fastest peer", "Times as fast", "Time over copy"
 
 
 def gpu_is_emulated() -> bool:
@@ -87,20 +88,37 @@ def details(result: Result) -> str:
     return "\n".join([result["title"], "", markdown(lines), *notes, ""])
 
 
+def _cells(result: Result) -> list[str]:
+    ours = next((x for x in result["contenders"] if x["role"] == "rawmask"), None)
+    if ours is None:
+        return [result["title"], "", "", "", ""]
+    peer = _fastest(result, "peer")
+    theirs = f"{_duration(peer['seconds'])} ({peer['name']})" if peer else ""
+    return [result["title"], _duration(ours["seconds"]), theirs, *_ratios(result, ours)]
+
+
 def summary(results: list[Result]) -> str:
-    lines = [["Case", "rawmask", "Fastest peer", "Times as fast", "Time over copy", "Over plain"]]
+    lines = [[*_COLUMNS, "Over plain"]]
     for result in results:
         ours = next((x for x in result["contenders"] if x["role"] == "rawmask"), None)
-        if ours is None:
-            continue
-        peer = _fastest(result, "peer")
-        theirs = f"{_duration(peer['seconds'])} ({peer['name']})" if peer else ""
         plain = _fastest(result, "plain")
-        ratios = (
-            *_ratios(result, ours),
-            f"{ours['seconds'] / plain['seconds']:.2f}" if plain else "",
-        )
-        lines.append([result["title"], _duration(ours["seconds"]), theirs, *ratios])
+        over_plain = f"{ours['seconds'] / plain['seconds']:.2f}" if ours and plain else ""
+        lines.append([*_cells(result), over_plain])
+    return markdown(lines)
+
+
+def survey(results: list[Result]) -> str:
+    """The worst first. The emulator's counts are of the C++ kernels."""
+
+    def speed(result: Result) -> float:
+        ours, peer = _fastest(result, "rawmask"), _fastest(result, "peer")
+        return (peer or {"seconds": 0})["seconds"] / ours["seconds"] if ours else 0
+
+    counts = {"bytes_over_floor": "GPU bytes over floor", "coalescing": "GPU coalescing"}
+    counts = {key: title for key, title in counts.items() if key in results[0]}
+    lines = [[*_COLUMNS, *counts.values()]]
+    for result in sorted(results, key=speed):
+        lines.append([*_cells(result), *(f"{result[key]:.2f}" for key in counts)])
     return markdown(lines)
 
 

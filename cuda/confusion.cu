@@ -4,13 +4,12 @@
 // Reads:  input or prediction, target, mask
 // Writes: summary, matrix
 #include "include/summary.cuh"
-
-extern __shared__ u32 block_counts[];
+#include "include/tile.cuh"
 
 // BAD for a row with a NaN. The whole warp must call this; a row that is not kept reads nothing.
-DEVICE int first_maximum(const Call& call, i64 row, bool is_kept) {
+DEVICE int first_maximum(const Call& call, const char* logits, bool is_kept) {
   const int group = call.group, lane = threadIdx.x % group, classes = is_kept ? call.classes : 0;
-  const char* logit = locate(call.input, row) + lane * call.input.step;
+  const char* logit = logits + lane * call.input.step;
   Real best = -infinity();
   int first = lane;
   bool has_nan = false;
@@ -35,6 +34,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     confusion(const __grid_constant__ Call call) {
   const int group = call.group, groups = blockDim.x / group, classes = call.classes;
   const int on_chip = call.sums_on_chip ? classes * classes : 0;
+  // Short rows that lie side by side come through a tile, which follows the counts.
+  u32* const block_counts = reinterpret_cast<u32*>(shared_memory);
+  bool* const is_kept = reinterpret_cast<bool*>(shared_memory + (4 * on_chip + 15 & -16));
+  const Tile<false> tile = {call.input, reinterpret_cast<char*>(is_kept + blockDim.x), SIZE, classes};
   for (int i = threadIdx.x; i < on_chip; i += blockDim.x) block_counts[i] = 0;
   __syncthreads();
 
@@ -43,7 +46,16 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
        first += i64(gridDim.x) * groups) {
     const i64 row = first + threadIdx.x / group;
     const int label = row < call.positions ? label_of(call, row) : MASKED;
-    const int prediction = !call.prediction.address ? first_maximum(call, row, label >= 0)
+    if (IN_TILES) {
+      is_kept[threadIdx.x] = label >= 0;
+      __syncthreads();
+      tile.read(first, min(i64(groups), call.positions - first), is_kept);
+      commit_copies();
+      await_copies<0>();
+      __syncthreads();
+    }
+    const char* const logits = IN_TILES ? tile.at(threadIdx.x, 0) : locate(call.input, row);
+    const int prediction = !call.prediction.address ? first_maximum(call, logits, label >= 0)
                            : label >= 0             ? given_prediction(call, row)
                                                     : 0;
     if (label == MASKED || threadIdx.x % group != 0) continue;

@@ -30,6 +30,21 @@ struct Softmax {
   Real rest;                   // the sum of their p[j] * of_fp[j]
 };
 
+// If IS_PACKED, the rows lie side by side, so a warp moves those of its lanes as one run. This calls
+// `visit(place in the terms, place in the operand)` for each class of each row that `is_wanted`.
+template <class Visit>
+DEVICE void for_warps_rows(const Call& call, const Operand& operand, i64 position, bool is_wanted,
+                           Visit visit) {
+  const u32 classes = call.classes, wanted = __ballot_sync(WHOLE_WARP, is_wanted);
+  const int lane = threadIdx.x % WARP, first = (threadIdx.x - lane) / GROUP;
+  char* const run = operand.address + (position - lane / GROUP) * classes * SIZE;
+  __syncwarp();
+  for (u32 i = lane; i < WARP / GROUP * classes; i += WARP)
+    if (wanted >> i / classes * GROUP & 1)
+      visit(terms_of(call, first + i / classes)[i % classes], run + i * SIZE);
+  __syncwarp();
+}
+
 // Leaves exp(x[j] - maximum) in the pixel's terms, and 0 at the label. The whole warp must call
 // this. A pixel that is not kept reads nothing.
 DEVICE Softmax softmax_at(const Call& call, i64 position, int label, const Real* of_fp) {
@@ -37,8 +52,11 @@ DEVICE Softmax softmax_at(const Call& call, i64 position, int label, const Real*
   Real* const terms = terms_of(call, threadIdx.x / GROUP);
   const char* logit = locate(call.input, position) + lane * call.input.step;
   Real maximum = -LARGEST, label_logit = 0, others = 0, rest = 0;
+  if (IS_PACKED)
+    for_warps_rows(call, call.input, position, label >= 0,
+                   [](Real& term, const char* stored) { term = load(stored); });
 #pragma unroll 8
-  for (int j = lane; j < classes; j += GROUP, logit += GROUP * call.input.step)
+  for (int j = lane; !IS_PACKED && j < classes; j += GROUP, logit += GROUP * call.input.step)
     if constexpr (SIZE == 2)  // which is too small for an asynchronous copy
       maximum = fmax(maximum, terms[j] = load(logit));
     else
@@ -46,7 +64,8 @@ DEVICE Softmax softmax_at(const Call& call, i64 position, int label, const Real*
   commit_copies();
   await_copies<0>();
 #pragma unroll 8
-  for (int j = lane; SIZE > 2 && j < classes; j += GROUP) maximum = fmax(maximum, terms[j]);
+  for (int j = lane; (IS_PACKED || SIZE > 2) && j < classes; j += GROUP)
+    maximum = fmax(maximum, terms[j]);
   if (label >= 0 && label % GROUP == lane) label_logit = terms[label], terms[label] = -infinity();
   maximum = group_reduce(maximum, GROUP, Maximum{});
 #pragma unroll 8
@@ -64,26 +83,27 @@ DEVICE Softmax softmax_at(const Call& call, i64 position, int label, const Real*
 
 DEVICE void write_gradient(const Call& call, i64 position, bool exists, int label, const Real* of) {
   const int lane = threadIdx.x % GROUP, classes = call.classes;
-  const Real *of_fp = of + FP * classes, *terms = terms_of(call, threadIdx.x / GROUP);
+  const Real* of_fp = of + FP * classes;
+  Real* const terms = terms_of(call, threadIdx.x / GROUP);
   const Softmax s = softmax_at(call, position, label, of_fp);
+  // A pixel that is not kept joins the others' stores, with zeros or NaN.
+  Real grad_factor = 0, offset = label == BAD ? not_a_number() : 0, at_label = offset;
+  if (label >= 0) {
+    const Real weight = row_weight(call, position), of_cost = of[CROSS_ENTROPY * classes + label];
+    const Real of_p = of[TP * classes + label] - of[FN * classes + label];
+    grad_factor = weight * s.reciprocal, offset = grad_factor * (of_cost - s.rest - s.p * of_p);
+    at_label = weight * (s.p * (of_p * s.q - s.rest) - of_cost * s.q);
+  }
   const i64 step = GROUP * call.gradient.step;
   char* gradient = locate(call.gradient, position) + lane * call.gradient.step;
-  if (label < 0) {
-    for (int j = lane; exists && j < classes; j += GROUP, gradient += step)
-      store(gradient, label == BAD ? not_a_number() : 0);
-    return;
-  }
-  const Real weight = row_weight(call, position), of_cost = of[CROSS_ENTROPY * classes + label];
-  const Real of_p = of[TP * classes + label] - of[FN * classes + label];
-  const Real grad_factor = weight * s.reciprocal,
-             offset = grad_factor * (of_cost - s.rest - s.p * of_p);
-  const Real at_label = weight * (s.p * (of_p * s.q - s.rest) - of_cost * s.q);
 #pragma unroll 8
-  for (int j = lane, left = label - lane; j < classes;
-       j += GROUP, left -= GROUP, gradient += step) {
-    const Real elsewhere = terms[j] * fma(grad_factor, of_fp[j], offset);
-    store(gradient, left == 0 ? at_label : elsewhere);
+  for (int j = lane; exists && j < classes; j += GROUP, gradient += step) {
+    const Real x = label < 0 || j == label ? at_label : terms[j] * fma(grad_factor, of_fp[j], offset);
+    IS_PACKED ? void(terms[j] = x) : store(gradient, x);
   }
+  if (IS_PACKED)
+    for_warps_rows(call, call.gradient, position, exists,
+                   [](Real& x, char* stored) { store(stored, x); });
 }
 
 DEVICE void describe_pixel(const Call& call, i64 position, int label) {

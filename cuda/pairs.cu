@@ -119,10 +119,7 @@ struct PairView {
   // Returns the loss, and leaves in `pair` what its gradient needs.
   DEVICE Real evaluate(PairGradient& pair, Real beta) const {
     const Real loss = pair.conclude(scan(), parameter_of(call, 0));
-    if (PAIRING != JENSEN_SHANNON) return loss;
-    const Divergences found = scan_mixture(pair, beta);
-    pair.centre = found.student;
-    return beta * found.teacher + (1 - beta) * found.student;
+    return PAIRING == JENSEN_SHANNON ? pair.mix(scan_mixture(pair, beta), beta) : loss;
   }
 
   DEVICE void write_gradient(i64 row, const PairGradient& pair, Real beta, Real grad_factor) const {
@@ -145,7 +142,6 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     pairs(const __grid_constant__ Call call) {
   const int group = call.group, groups = blockDim.x / group, lane = threadIdx.x % group;
   const Real beta = parameter_of(call, 1);
-  PairGradient* const saved = static_cast<PairGradient*>(call.saved_rows);
   Sums sums = {};
 
   // The groups of a warp shuffle together, so one without work goes along with an empty range.
@@ -159,23 +155,18 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 
     PairGradient pair = {};
     if (has_saved_rows(call)) {
-      pair = saved[row];
+      pair = static_cast<const PairGradient*>(call.saved_rows)[row];
     } else {
-      Real loss = any_in_warp(label >= 0) ? view.evaluate(pair, beta) : 0;
-      if (has_row && lane == 0 && !call.is_backward) {
-        if (loss < 0) loss = 0;  // which only rounding can make it
-        loss = label >= 0 ? row_weight(call, row) * loss : label == BAD ? not_a_number() : 0;
-        sums.total += loss, sums.count_position(call, row, label);
-        if (call.values) static_cast<Real*>(call.values)[row] = loss;
-        if (saved) saved[row] = pair;
+      const Real loss = any_in_warp(label >= 0) ? view.evaluate(pair, beta) : 0;
+      if (has_row && lane == 0) {
+        sums.count_position(call, row, label);
+        record_pair(call, row, label, loss, pair, sums);
       }
     }
     if (!GRADIENT || !has_row) continue;
 
     if (label >= 0) {
-      const Real scale = gradient_scale(call) * common_derivative(call);
-      view.write_gradient(row, pair, beta,
-                          row_weight(call, row) * scale * real_or(call.upstream, row, Real(1)));
+      view.write_gradient(row, pair, beta, grad_factor_of(call, row, gradient_scale(call)));
     } else {
       fill_row(locate(call.gradient, row), call.gradient.step, 0, call.classes, lane, group,
                label == BAD ? not_a_number() : 0);

@@ -2,9 +2,9 @@
 // elements after them, or else all, take the path that reads any operand.
 //
 // Reads:  input, target, mask, sample_weight, weight, parameter, upstream
-// Writes: summary, values, gradient, second_gradient
+// Writes: summary, values or with FILLS_TABLE piece_results, gradient, second_gradient
+#include "include/by_index.cuh"
 #include "include/formulas.cuh"
-#include "include/summary.cuh"
 
 // A thread adds this many terms in its own type before it moves their sum to float64.
 constexpr int TERMS_PER_SUM = 8;
@@ -30,6 +30,11 @@ struct PointwiseLoop {
   Sums sums = {};
   int counted = 0;  // positions that are kept, and not for bad data in their mask or weight
 
+  DEVICE Partial counts() const {
+    const double weight = call.sample_weight.address ? sums.weight : counted;
+    return {0, weight, sums.count + counted, sums.invalid};
+  }
+
   // No launch needs both, so the two share their registers.
   DEVICE Real* second_output() const {
     return static_cast<Real*>(SECOND_GRADIENT ? call.second_gradient : call.values);
@@ -43,7 +48,6 @@ struct PointwiseLoop {
 
   // Returns the sum of the losses at `position` and the WIDTH - 1 after it.
   DEVICE Real vector(i64 position, Real grad_factor) {
-    if (GRADIENT && BY_INDEX) grad_factor = scale * real_or(call.upstream, position, Real(1));
     Real x[WIDTH] = {}, y[WIDTH] = {}, losses[WIDTH] = {}, grads[WIDTH] = {}, sum = 0;
     u64 kept = mask_bytes(call.mask, position);
     if (kept && call.target.address) {
@@ -88,7 +92,7 @@ struct PointwiseLoop {
   }
 
   // Returns the weighted loss at `position`.
-  DEVICE Real element(i64 position) {
+  DEVICE Real element(i64 position, Real upstream) {
     const Selection selection = select(call, position, call.target.address);
     Real loss = selection.state == BAD_DATA ? not_a_number() : 0, grad = loss;
     if (selection.state == BAD_DATA) sums.count++, sums.invalid++;
@@ -106,8 +110,7 @@ struct PointwiseLoop {
         const Point point =
             evaluate(x, y, real_or(call.parameter, position, parameter_of(call, 0)));
         weight *= uncounted;
-        const Real grad_factor =
-            GRADIENT ? weight * scale * real_or(call.upstream, position, Real(1)) : 0;
+        const Real grad_factor = GRADIENT ? weight * scale * upstream : 0;
         loss = SECOND_GRADIENT ? point.second_grad * grad_factor : weight * point.loss;
         grad = point.grad * grad_factor;
       } else if (uncounted != 0) {
@@ -134,15 +137,46 @@ DEVICE double grid_sum(i64 begin, i64 end, Term term) {
   return total;
 }
 
+// This thread's sums, for `by_axis`. It also leaves each index's sums.
+DEVICE Partial sums_by_index(const Call& call) {
+  Partial total = {};
+  for_each_piece(call, [&](const IndexPiece& piece) {
+    PointwiseLoop own = {call};
+    double sum = 0;
+    const i64 first = piece.index * call.index_run;
+    const Real upstream = first < call.positions ? real_or(call.upstream, first, Real(1)) : 0;
+    piece.for_each(call.vectorised ? WIDTH : 1, [&](i64 position) {
+      sum += call.vectorised ? own.vector(position, own.scale * upstream)
+                             : own.element(position, upstream);
+    });
+    const Partial found = own.counts();
+    const bool counts = !call.is_counted;
+    piece.leave({sum, counts ? found.weight : 0, counts ? double(found.count) : 0});
+    total += found, total.total += sum;
+  });
+  return total;
+}
+
+DEVICE Partial sums_in_order(const Call& call) {
+  PointwiseLoop loop = {call};
+  const auto upstream = [&](i64 i) { return GRADIENT ? real_or(call.upstream, i, Real(1)) : 0; };
+  const i64 vectors = call.vectorised ? call.positions / WIDTH : 0;
+  const Real grad_factor = vectors ? loop.scale * upstream(0) : 0;
+  double total = grid_sum(0, vectors, [&](i64 i) {
+    return loop.vector(i * WIDTH, BY_INDEX ? loop.scale * upstream(i * WIDTH) : grad_factor);
+  });
+  total += grid_sum(vectors * WIDTH, call.positions, [&](i64 i) { return loop.element(i, upstream(i)); });
+  Partial own = loop.counts();
+  own.total = total;
+  return own;
+}
+
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     pointwise(const __grid_constant__ Call call) {
-  PointwiseLoop loop = {call};
-  const i64 vectors = call.vectorised ? call.positions / WIDTH : 0;
-  const Real grad_factor =
-      GRADIENT && vectors ? loop.scale * real_or(call.upstream, 0, Real(1)) : 0;
-  double total = grid_sum(0, vectors, [&](i64 i) { return loop.vector(i * WIDTH, grad_factor); });
-  total += grid_sum(vectors * WIDTH, call.positions, [&](i64 i) { return loop.element(i); });
-  if (call.is_backward) return finish_backward(call);
-  const double weight = call.sample_weight.address ? loop.sums.weight : loop.counted;
-  finish(call, block_sums({total, weight, loop.sums.count + loop.counted, loop.sums.invalid}));
+#ifdef FILLS_TABLE
+  const Partial own = sums_by_index(call);
+#else
+  const Partial own = sums_in_order(call);
+#endif
+  call.is_backward ? finish_backward(call) : finish(call, block_sums(own));
 }

@@ -21,10 +21,17 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS) rows(const __grid_cons
     if (GRADIENT) view.use_cache(group_index * int(call.group_cache_bytes), call.group_cache_bytes);
 
     const bool owner = has_row && view.lane == 0;
-    view.classes = allowed_classes(call, row, label >= 0, view.lane, group);
-    const Saved saved = has_saved_rows(call) ? saved_row(call, row, label)
-                                             : conclude_row(call, row, label, view.scan(), owner,
-                                                            sums, view.classes);
+    // The scan counts the allowed classes, unless it needs their number or the mask may be bad.
+    const bool counts_first = ADJUSTS_TARGET || call.class_mask.kind > SIGNED;
+    if (counts_first) view.classes = allowed_classes(call, row, label >= 0, view.lane, group);
+    Saved saved;
+    if (has_saved_rows(call)) {
+      saved = saved_row(call, row, label);
+    } else {
+      const Statistics found = view.scan();
+      if (MASKS_CLASSES && !counts_first) view.classes = group_reduce(view.seen, group);
+      saved = conclude_row(call, row, label, found, owner, sums, view.classes);
+    }
     if (!GRADIENT) continue;
 
     group_barrier(group);  // the cache is complete, and the gradient may overwrite the logits

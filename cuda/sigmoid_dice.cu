@@ -21,25 +21,26 @@ DEVICE Observation element_at(const Call& call, i64 position) {
           call.sample_weight.address ? as_real(call.sample_weight, weight) : 1};
 }
 
-DEVICE Real gradient_at(const Call& call, i64 position) {
-  const auto [state, x, y, weight] = element_at(call, position);
-  if (state == DROPPED) return 0;
-  const i64 sample = u64(position) / u64(call.sequence_length), classes = call.indices;
-  const i64 j = u64(position) / u64(call.index_run) % u64(classes);
+DEVICE void write_gradient(const Call& call, const IndexPiece& piece) {
+  if (!piece.exists) return;
+  const i64 classes = call.indices, sample = piece.part / call.pieces;
   const Real* of =
-      static_cast<const Real*>(call.table_gradient) + sample * DICE_FIELDS * classes + j;
-  const Real of_yes = y * (of[TP * classes] - of[FN * classes]) + (1 - y) * of[FP * classes];
-  const Sigmoids s(x);
-  return weight *
-         (s.yes * s.no * of_yes + of[CROSS_ENTROPY * classes] * ((1 - y) * s.yes - y * s.no));
+      static_cast<const Real*>(call.table_gradient) + sample * DICE_FIELDS * classes + piece.index;
+  const Real of_hit = of[TP * classes] - of[FN * classes], of_fp = of[FP * classes];
+  const Real of_cost = of[CROSS_ENTROPY * classes];
+  piece.for_each(1, [&](i64 position) {
+    const auto [state, x, y, weight] = element_at(call, position);
+    const Sigmoids s(x);
+    const Real grad =
+        s.yes * s.no * (y * of_hit + (1 - y) * of_fp) + of_cost * ((1 - y) * s.yes - y * s.no);
+    store(locate(call.gradient, position), state == DROPPED ? 0 : weight * grad);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     sigmoid_dice(const __grid_constant__ Call call) {
   if (GRADIENT) {
-    for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < call.positions;
-         i += i64(gridDim.x) * blockDim.x)
-      store(locate(call.gradient, i), gradient_at(call, i));
+    for_each_piece(call, [&](const IndexPiece& piece) { write_gradient(call, piece); });
     return finish_backward(call);
   }
   Sums counted = {};

@@ -1,93 +1,177 @@
-// The softmax kernel for short rows that lie side by side, with labels. A row of ten classes is no
-// whole number of vectors, but a tile of many rows is. So a block moves its tile through shared
-// memory in vectors, and there a group of one or a few threads takes each row.
+// The kernel for short rows that lie side by side, and for the images that need more than
+// columns.cu holds: a second row, a class mask, or several values for each pixel. A block moves a
+// tile of each operand through shared memory, and there a group of one or a few threads takes a row.
 //
-// Reads:  input, target, mask, sample_weight, class_weight, upstream
+// Reads:  input, target, mask, sample_weight, class_weight, class_mask, weight, upstream
 // Writes: summary, values, saved_rows (which a backward pass reads instead), gradient
-#include "include/softmax.cuh"
-#include "include/transfers.cuh"
+#include "include/pairs.cuh"
+#include "include/tile.cuh"
 
-// Shared memory holds a byte for each row, which says if it is kept, and then the tile.
-struct Tile {
-  int classes, elements;
-  bool* is_kept = reinterpret_cast<bool*>(shared_memory);
-  Element* logits = reinterpret_cast<Element*>(shared_memory + blockDim.x);
+// One row in shared memory, as a thread of its group sees it.
+struct RowOnChip {
+  const Call& call;
+  const Tile<IMAGE>&inputs, &targets, &flags;
+  i64 row;
+  int label, own, lane, group, start;
 
-  DEVICE Vector<>& vector(int first) const { return *reinterpret_cast<Vector<>*>(logits + first); }
-  DEVICE int in_vectors() const { return elements / WIDTH * WIDTH; }
+  // Calls `visit(j)` for each of this thread's classes. Each row starts at another class, so that a
+  // warp's lanes meet different banks of shared memory.
+  template <class Visit>
+  DEVICE void for_each(bool is_wanted, Visit visit) const {
+    const int classes = inputs.classes;
+    for (int i = lane; is_wanted && i < classes; i += group)
+      visit(i + start - (i + start < classes ? 0 : classes));
+  }
 
-  // A vector is read if any row in it is kept. Memory moves no less than 32 bytes anyway.
-  DEVICE void read(const Element* source) const {
-#pragma unroll 1
-    for (int first = threadIdx.x * WIDTH; first < in_vectors(); first += blockDim.x * WIDTH) {
-      bool is_needed = false;
-      for (int row = u32(first) / u32(classes); row * classes < first + WIDTH; row++)
-        is_needed |= is_kept[row];
-      if (is_needed) copy_async(&vector(first), reinterpret_cast<const Vector<>*>(source + first));
+  DEVICE Element& stored(int j) const { return *reinterpret_cast<Element*>(inputs.at(own, j)); }
+  DEVICE Real target(int j) const { return load_real(call.target, targets.at(own, j)); }
+  DEVICE bool allows(int j) const {
+    return !MASKS_CLASSES || *(SHARES_MASK ? flags.memory + j : flags.at(own, j));
+  }
+  DEVICE int allowed() const {
+    int count = 0;
+    for_each(MASKS_CLASSES && label >= 0, [&](int j) { count += allows(j); });
+    return MASKS_CLASSES ? group_reduce(count, group) : inputs.classes;
+  }
+
+  // Replaces each logit by `gradient_at(j)`.
+  template <class Gradient>
+  DEVICE void write(bool has_row, Gradient gradient_at) const {
+    for_each(has_row, [&](int j) {
+      stored(j) = Storage::narrow(label >= 0 ? gradient_at(j) : label == BAD ? not_a_number() : 0);
+    });
+  }
+
+#if HAS_LABELS || IS_SOFT
+  DEVICE Logits<1> logit(int j, int classes, Real& weight) const {
+    Logits<1> x = logit_of(call, stored(j));
+    weight = IS_SOFT ? target(j) : weight_of_class(call, j);
+    adjust_class(call, j, allows(j), classes, x, 0, weight);
+    return x;
+  }
+
+  DEVICE Statistics scan(int classes) const {
+    Statistics found;
+    if (PICKS_LABEL)
+      return {0, label >= 0 ? load(locate(call.input, row) + label * call.input.step) : 0};
+    Real largest = found.maximum, weight;
+    for_each(label >= 0, [&](int j) { largest = fmax(largest, logit(j, classes, weight).values[0]); });
+    found.maximum = group_reduce(largest, group, Maximum{});
+    for_each(label >= 0, [&](int j) {
+      const Real x = logit(j, classes, weight).values[0];
+      found.add_below(x, weight, IS_SOFT ? 1 : j - label);
+    });
+    found.sum_over_group(group);
+    return found;
+  }
+
+  DEVICE void take(bool has_row, Real scale, Sums& sums) const {
+    const int classes = allowed();
+    const bool owner = has_row && lane == 0;
+    const Saved saved = has_saved_rows(call)
+                            ? saved_row(call, row, label)
+                            : conclude_row(call, row, label, scan(classes), owner, sums, classes);
+    if (!GRADIENT) return;
+    const RowGradient grad = label >= 0 ? row_gradient(call, row, saved, scale) : RowGradient{};
+    write(has_row, [&](int j) {
+      if (PICKS_LABEL) return j == label ? grad.at_label : 0;
+      Real weight;
+      const Logits<1> x = logit(j, classes, weight);
+      return grad.at(x, weight, j == label);
+    });
+  }
+#else
+  struct Both {
+    Logits<1> x, y;
+  };
+
+  DEVICE Both both(int j) const {
+    Both found = {logit_of(call, stored(j))};
+    found.y.values[0] = target(j);
+    found.y.transform<TEACHER_TRANSFORM>(call, 2);
+    if (!allows(j)) found.x.exclude(0), found.y.exclude(0);
+    return found;
+  }
+
+  template <class Visit>
+  DEVICE void for_each_pair(Visit visit) const {
+    for_each(label >= 0, [&](int j) {
+      const Both found = both(j);
+      visit(found.x.values[0], found.y.values[0]);
+    });
+  }
+
+  DEVICE Real evaluate(PairGradient& pair, Real beta) const {
+    Moments found;
+    if (PAIRING != COSINE)
+      for_each_pair([&](Real x, Real y) {
+        found.top_x = fmax(found.top_x, x), found.top_y = fmax(found.top_y, y);
+      });
+    for_each_pair([&](Real x, Real y) { found.add(x, y); });
+    found.merge_group(group);
+    const Real loss = pair.conclude(found, parameter_of(call, 0));
+    if (PAIRING != JENSEN_SHANNON) return loss;
+    Real student = 0, teacher = 0, s;
+    for_each_pair([&](Real x, Real y) {
+      const Divergences terms = pair.from_mixture(x, y, beta, s);
+      student += terms.student, teacher += terms.teacher;
+    });
+    return pair.mix({group_reduce(student, group), group_reduce(teacher, group)}, beta);
+  }
+
+  DEVICE void take(bool has_row, Real scale, Sums& sums) {
+    const Real beta = parameter_of(call, 1);
+    if (!allowed() && label >= 0) label = BAD, sums.invalid += lane == 0;
+    PairGradient pair = {};
+    if (!has_saved_rows(call)) {
+      const Real loss = evaluate(pair, beta);
+      if (has_row && lane == 0) record_pair(call, row, label, loss, pair, sums);
+    } else if (has_row) {
+      pair = static_cast<const PairGradient*>(call.saved_rows)[row];
     }
-    commit_copies();
-    const int rest = in_vectors() + threadIdx.x;  // only the last tile has any
-    if (rest < elements && is_kept[u32(rest) / u32(classes)]) logits[rest] = source[rest];
-    await_copies<0>();
+    if (!GRADIENT) return;
+    const Real grad_factor = label >= 0 ? grad_factor_of(call, row, scale) : 0;
+    write(has_row, [&](int j) {
+      const Both found = both(j);
+      return found.x.chain(0, grad_factor * pair.at(found.x.values[0], found.y.values[0], beta));
+    });
   }
-
-  DEVICE void write(Element* target) const {
-#pragma unroll 1
-    for (int first = threadIdx.x * WIDTH; first < in_vectors(); first += blockDim.x * WIDTH)
-      *reinterpret_cast<Vector<>*>(target + first) = vector(first);
-    const int rest = in_vectors() + threadIdx.x;
-    if (rest < elements) target[rest] = logits[rest];
-  }
+#endif
 };
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_constant__ Call call) {
-  const int classes = call.classes, group = call.group, rows = blockDim.x / group;
-  const int lane = threadIdx.x % group, own = threadIdx.x / group;
-  // Each row starts at another class, so that a warp's lanes meet different banks of shared memory.
-  const int bank = max(group, 4 / SIZE),
-            start = own * ((bank - classes) & (2 * bank - 1)) % classes;
-  const auto class_at = [=](int i) { return i + start - (i + start < classes ? 0 : classes); };
+  const int classes = call.classes, group = IMAGE ? 1 : call.group, capacity = blockDim.x / group;
+  const int lane = threadIdx.x % group, own = threadIdx.x / group, bank = max(group, 4 / SIZE);
+  const int start = IMAGE ? 0 : own * ((bank - classes) & (2 * bank - 1)) % classes;
+  bool* const is_kept = reinterpret_cast<bool*>(shared_memory);
+  const Tile<IMAGE> inputs = {call.input, shared_memory + blockDim.x, SIZE, classes};
+  const int target_size = HAS_LABELS ? 0 : call.target.itemsize;
+  const Tile<IMAGE> targets = {call.target, inputs.end(capacity), target_size, classes};
+  const Tile<IMAGE> flags = {call.class_mask, targets.end(capacity), 1, classes};
+  for (int j = threadIdx.x; SHARES_MASK && j < classes; j += blockDim.x)
+    flags.memory[j] = call.class_mask.address[j * call.class_mask.step];
   const Real scale = GRADIENT ? gradient_scale(call) : 0;
   Sums sums = {};
 
-  for (i64 first = i64(blockIdx.x) * rows; first < call.positions; first += i64(gridDim.x) * rows) {
-    const Tile tile = {classes, int(min(i64(rows), call.positions - first)) * classes};
+  for (i64 first = i64(blockIdx.x) * capacity; first < call.positions;
+       first += i64(gridDim.x) * capacity) {
+    const int rows = min(i64(capacity), call.positions - first);
     const i64 row = first + own;
-    const bool has_row = row < call.positions;
-    const int label = has_row ? label_of(call, row) : MASKED;
-    if (lane == 0) tile.is_kept[own] = label >= 0, sums.count_position(call, row, label);
+    const int label = own < rows ? label_of(call, row) : MASKED;
+    if (lane == 0) is_kept[own] = label >= 0, sums.count_position(call, row, label);
     __syncthreads();
-    tile.read(reinterpret_cast<const Element*>(call.input.address) + first * classes);
+    if (!PICKS_LABEL) inputs.read(first, rows, is_kept);
+    if (!HAS_LABELS) targets.read(first, rows, is_kept);
+    if (MASKS_CLASSES && !SHARES_MASK) flags.read(first, rows, is_kept);
+    commit_copies();
+    await_copies<0>();
     __syncthreads();
 
-    Element* const logits = tile.logits + own * classes;
-    Saved saved;
-    if (has_saved_rows(call)) {
-      saved = saved_row(call, row, label);
-    } else {
-      Statistics found;
-      Real largest = found.maximum;
-      for (int i = lane; label >= 0 && i < classes; i += group)
-        largest = fmax(largest, logit_of(call, logits[class_at(i)]).values[0]);
-      found.maximum = group_reduce(largest, group, Maximum{});
-      for (int i = lane; label >= 0 && i < classes; i += group) {
-        const int j = class_at(i);
-        found.add_below(logit_of(call, logits[j]).values[0], weight_of_class(call, j), j - label);
-      }
-      found.sum_over_group(group);
-      saved = conclude_row(call, row, label, found, has_row && lane == 0, sums);
-    }
+    RowOnChip view = {call, inputs, targets, flags, row, label, own, lane, group, start};
+    view.take(own < rows, scale, sums);
     if (!GRADIENT) continue;
-
-    const RowGradient grad = label >= 0 ? row_gradient(call, row, saved, scale) : RowGradient{};
-    for (int i = lane; has_row && i < classes; i += group) {
-      const int j = class_at(i);
-      Real x = label == MASKED ? 0 : not_a_number();
-      if (label >= 0) x = grad.at(logit_of(call, logits[j]), weight_of_class(call, j), j == label);
-      logits[j] = Storage::narrow(x);
-    }
     __syncthreads();
-    tile.write(reinterpret_cast<Element*>(call.gradient.address) + first * classes);
+    Tile<IMAGE>{call.gradient, inputs.memory, SIZE, classes}.write(first, rows);
   }
   call.is_backward ? finish_backward(call) : finish(call, block_sums(sums));
 }

@@ -2,28 +2,52 @@
 #pragma once
 #include "summary.cuh"
 
-// A group of lanes takes one piece of one index's positions, and leaves its sums in a table of the
-// piece's own. Neighbouring groups have neighbouring indices, so the last axis is read in order
-// too.
-template <int FIELDS, class AddTerms>
-DEVICE void sum_by_index(const Call& call, AddTerms add_terms) {
-  const int group = call.group, groups = blockDim.x / group, lane = threadIdx.x % group;
-  const u64 indices = call.indices, run = call.index_run, length = call.sequence_length;
-  const u64 items = call.samples * call.pieces * indices;
-  for (u64 first = u64(blockIdx.x) * groups; first < items; first += u64(gridDim.x) * groups) {
-    const u64 item = first + threadIdx.x / group, part = item / indices, index = item % indices;
-    const u64 start = part / call.pieces * length + index * run;
-    const u64 begin = part % call.pieces * call.chunk;
-    const u64 end = item < items ? min(begin + call.chunk, length / indices) : 0;
-    double sums[FIELDS] = {};
+// A group of lanes takes one piece of one index's positions, in units of `width` adjacent ones. The
+// pieces take turns, and neighbouring groups have neighbouring indices, so that a warp reads in
+// order even along the last axis.
+struct IndexPiece {
+  const Call& call;
+  u64 part, index;  // `part` counts the pieces of all samples
+  bool exists;
+
+  template <class Visit>
+  DEVICE void for_each(int width, Visit visit) const {
+    const u64 indices = call.indices, run = call.index_run, length = call.sequence_length;
+    const u64 start = part / call.pieces * length + index * run, group = call.group;
+    const u64 end = exists ? length / indices : 0, stride = call.pieces * group * width;
 #pragma unroll 1
-    for (u64 k = begin + lane; k < end; k += group)
-      add_terms(start + k + k / run * run * (indices - 1), sums);
+    for (u64 k = (part % call.pieces * group + threadIdx.x % group) * width; k < end; k += stride)
+      visit(start + k + k / run * run * (indices - 1));
+  }
+
+  // Each piece leaves its sums in a table of its own. The whole warp must call this.
+  template <int FIELDS>
+  DEVICE void leave(const double (&sums)[FIELDS]) const {
+    double* const table = static_cast<double*>(call.piece_results);
 #pragma unroll
     for (int field = 0; field < FIELDS; field++) {
-      const double sum = group_reduce(sums[field], group);
-      if (lane == 0 && item < items)
-        static_cast<double*>(call.piece_results)[(part * FIELDS + field) * indices + index] = sum;
+      const double sum = group_reduce(sums[field], call.group);
+      if (threadIdx.x % call.group == 0 && exists)
+        table[(part * FIELDS + field) * call.indices + index] = sum;
     }
   }
+};
+
+template <class Visit>
+DEVICE void for_each_piece(const Call& call, Visit visit) {
+  const u32 group = call.group, groups = blockDim.x / group;
+  const u64 indices = call.indices, items = call.samples * call.pieces * indices;
+  for (u64 first = u64(blockIdx.x) * groups; first < items; first += u64(gridDim.x) * groups) {
+    const u64 item = first + threadIdx.x / group;
+    visit(IndexPiece{call, item / indices, item % indices, item < items});
+  }
+}
+
+template <int FIELDS, class AddTerms>
+DEVICE void sum_by_index(const Call& call, AddTerms add_terms) {
+  for_each_piece(call, [&](const IndexPiece& piece) {
+    double sums[FIELDS] = {};
+    piece.for_each(1, [&](i64 position) { add_terms(position, sums); });
+    piece.leave(sums);
+  });
 }

@@ -77,6 +77,12 @@ struct PairGradient {
             weighted(t, log_odds < 0 ? excess + log_odds : excess)};
   }
 
+  // Returns the loss, from the sums of those terms.
+  DEVICE Real mix(const Divergences& found, Real beta) {
+    centre = found.student;
+    return beta * found.teacher + (1 - beta) * found.student;
+  }
+
   // d loss / d x
   DEVICE Real at(Real x, Real y, Real beta) const {
     if (PAIRING == COSINE) return fma(a, x, b * y);
@@ -88,3 +94,14 @@ struct PairGradient {
     return (1 - beta) * (own - s * centre);
   }
 };
+
+// For one thread of a row, whose `label` may be MASKED or BAD.
+DEVICE void record_pair(const Call& call, i64 row, int label, Real loss, const PairGradient& pair,
+                        Sums& sums) {
+  if (call.is_backward) return;
+  if (loss < 0) loss = 0;  // which only rounding can make it
+  loss = label >= 0 ? row_weight(call, row) * loss : label == BAD ? not_a_number() : 0;
+  sums.total += loss;
+  if (call.values) static_cast<Real*>(call.values)[row] = loss;
+  if (call.saved_rows) static_cast<PairGradient*>(call.saved_rows)[row] = pair;
+}

@@ -13,6 +13,7 @@ struct RowView {
   const char *logits, *row_weights, *flags;
   int lane, group, label, begin, end;
   int classes = call.classes;  // that are allowed
+  mutable int seen = 0;        // of those, by this thread
   // The first classes of the row are kept in shared memory, at the alignment that they had.
   int cache = 0, cached = 0;
 
@@ -65,21 +66,28 @@ struct RowView {
                                                : load<Float32>(address);
   }
 
+  // A byte for each of N classes from `j` on, which is not 0 if the class mask allows it.
+  template <int N>
+  DEVICE u64 flag_bytes(int j) const {
+    const Operand& mask = call.class_mask;
+    if (N > 2 && mask.itemsize == 1 && mask.step == 1 && u64(flags + j) % N == 0)
+      return N == 4 ? *reinterpret_cast<const u32*>(flags + j)
+                    : *reinterpret_cast<const u64*>(flags + j);
+    u64 bytes = 0;
+#pragma unroll
+    for (int i = 0; i < N; i++) bytes |= u64(allows(mask, flags, j + i)) << 8 * i;
+    return bytes;
+  }
+
   // The logits of N classes from `j` on. Applies the class mask to them and to their weights `w`.
   template <int N>
   DEVICE Logits<N> classes_at(int j, const Vector<N>& stored, Real* w) const {
     Logits<N> x(call, stored);
+    const u64 allowed = MASKS_CLASSES ? flag_bytes<N>(j) : ~0ull;
 #pragma unroll
-    for (int i = 0; i < N; i++, j++) {
-      if (MASKS_CLASSES && !allows(call.class_mask, flags, j)) {
-        x.exclude(i);
-        w[i] = IS_SOFT && w[i] > 0 ? -1 : 0;  // a negative soft target is bad data
-      } else if (ADJUSTS_TARGET && w[i] >= 0) {
-        const Real smoothing = parameter_of(call, 0);
-        w[i] = w[i] * (1 - smoothing) + smoothing * fast_reciprocal(Real(classes));
-        if (call.weight.address)
-          w[i] *= load_real(call.weight, call.weight.address + j * call.weight.step);
-      }
+    for (int i = 0; i < N; i++) {
+      adjust_class(call, j + i, u8(allowed >> 8 * i), classes, x, i, w[i]);
+      if (MASKS_CLASSES) seen += u8(allowed >> 8 * i) != 0;
     }
     return x;
   }

@@ -169,6 +169,21 @@ DEVICE Real weight_of_class(const Call& call, int j) {
   return WEIGHS_CLASSES ? class_weight_of(call, j) : 1;
 }
 
+// Applies the class mask to logit i and its weight, or else PyTorch's smoothing and class weight.
+template <int N>
+DEVICE void adjust_class(const Call& call, int j, bool is_allowed, int classes, Logits<N>& x, int i,
+                         Real& weight) {
+  if (!is_allowed) {
+    x.exclude(i);
+    weight = IS_SOFT && weight > 0 ? -1 : 0;  // a negative soft target is bad data
+  } else if (ADJUSTS_TARGET && weight >= 0) {
+    const Real smoothing = parameter_of(call, 0);
+    weight = weight * (1 - smoothing) + smoothing * fast_reciprocal(Real(classes));
+    if (call.weight.address)
+      weight *= load_real(call.weight, call.weight.address + j * call.weight.step);
+  }
+}
+
 struct Evaluation {
   Real loss;
   Saved saved;
@@ -244,10 +259,14 @@ DEVICE Saved saved_row(const Call& call, i64 row, int label) {
   return label >= 0 ? static_cast<const Saved*>(call.saved_rows)[row] : Saved::of_bad_data();
 }
 
-// Brings in the row's weight, its upstream and `scale`, the call's `gradient_scale`.
+// The row's weight, its upstream and `scale`, the call's `gradient_scale`.
+DEVICE Real grad_factor_of(const Call& call, i64 row, Real scale) {
+  return row_weight(call, row) * scale * real_or(call.upstream, row, Real(1)) *
+         common_derivative(call);
+}
+
 DEVICE RowGradient row_gradient(const Call& call, i64 row, const Saved& saved, Real scale) {
-  const Real common = common_derivative(call);
-  const Real factor = row_weight(call, row) * scale * real_or(call.upstream, row, Real(1)) * common;
+  const Real common = common_derivative(call), factor = grad_factor_of(call, row, scale);
 #if HAS_ENTROPY  // then the log-probability, the entropy and the log-sum-exp each have an upstream
   const auto [maximum, reciprocal, mean_below_max, odds] = saved;
   const char* upstream = locate(call.upstream, row);

@@ -218,7 +218,8 @@ def evaluate(loss: str, **flags: object) -> None:
     given = {name: None if x is _NO_VALUE else x for name, x in flags.items() if x is not None}
     with _ending_in_one_line():
         has_score = evaluate_files(loss, given)
-    sys.exit(0 if has_score else 1)
+    if not has_score:
+        sys.exit(1)
 
 
 def _lab() -> ModuleType:

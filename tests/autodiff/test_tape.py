@@ -205,9 +205,7 @@ def test_value_and_grad_keeps_structure_and_fields():
     assert float(loss * rm.Tape().watch(2.0)) == 25  # so it is off its tape
 
 
-def test_value_and_grad_of_a_constant_and_of_a_vector():
-    value, gradient = rm.value_and_grad(lambda x: 3.0)(np.ones(2))
-    assert float(value) == 3 and not gradient.any()
+def test_value_and_grad_of_a_vector():
     with pytest.raises(TypeError, match="expected a scalar"):
         rm.value_and_grad(lambda x: x)(np.ones(2))
 

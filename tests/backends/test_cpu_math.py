@@ -1,9 +1,10 @@
-"""The CPU's own exp, log and half-precision conversions, against NumPy's."""
+"""The CPU's own elementary functions and half-precision conversions, against NumPy's."""
 
 import numba
 import numpy as np
 import pytest
 
+import rawmask as rm
 from rawmask._backends.cpu import storage
 from rawmask._backends.jit import conversions, cpu_internals, elementary
 from rawmask._backends.jit.intrinsics import pointer
@@ -48,6 +49,25 @@ def test_exp_log_and_log1p(dtype):
         np.testing.assert_allclose(
             apply(function, values), exact, rtol=3 * info.eps, atol=info.tiny
         )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_tanh_and_pow(dtype):
+    info, special = np.finfo(dtype), [0, 1, 2, 0.5, np.inf, np.nan]
+    sizes = np.concatenate([np.exp(np.linspace(-100, 88, 3001)), np.linspace(0, 9, 3001), special])
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    exact = np.tanh(x.astype(np.longdouble))
+    rtol = 3 * info.eps if dtype == np.float32 else 1e-14
+    np.testing.assert_allclose(apply(elementary.tanh, x), exact, rtol=rtol, atol=info.tiny)
+
+    power = rm.fused_loss(lambda x, y: x**y)
+    for y in np.array([*special, 1.5, 3, 7.3, 2**24 + 2, 1e-9], dtype):
+        for exponent in (np.full_like(x, y), np.full_like(x, -y)):
+            exact = (x.astype(np.longdouble) ** exponent).astype(dtype)
+            found = power(x, exponent, reduction="none").value
+            rtol = (3 + min(y, 100) / 2 if y == y else 0) * info.eps
+            np.testing.assert_allclose(found, exact, rtol=rtol, atol=info.tiny)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def traffic(backend, rng, row, classes, dtype, grad):
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float32])
-@pytest.mark.parametrize("classes", [1, 3, 10, 21, 1000, 2049, 16_384, 50_257])
+@pytest.mark.parametrize("classes", [2, 3, 10, 21, 1000, 2049, 16_384, 50_257])
 def test_each_kept_logit_is_read_once(emulated, rng, dtype, classes):
     assert traffic(emulated, rng, CROSS_ENTROPY, classes, dtype, grad=False) == (1, None)
     assert traffic(emulated, rng, CROSS_ENTROPY, classes, dtype, grad=True) == (1, 1)

@@ -52,7 +52,9 @@ def images(formula, dtype, gradient=True, cached=True, pixels=4):
 def general(loop, formula, dtype, gradient):
     macros = {
         "pairs": (("ROUNDS", SETTINGS["pairs"]["rounds"]),),
-        "dice": (("THREADS", SETTINGS["dice"]["threads"]), ("GROUP", 1)),
+        "dice": (("THREADS", SETTINGS["dice"]["threads"]), ("GROUP", 1), ("IS_PACKED", 0)),
+        "tiles": (("IMAGE", 0), ("SHARES_MASK", 0)),
+        "confusion": (("IN_TILES", 0),),
     }
     return Kernel(loop, formula, dtype, gradient, macros.get(loop, ()))
 
@@ -79,14 +81,14 @@ LOOPS = [
     Kernel("count"),
     long_rows(CROSS_ENTROPY, BFLOAT16),
     images(CROSS_ENTROPY, BFLOAT16),
-    Kernel("tiles", CROSS_ENTROPY, BFLOAT16, True),
+    general("tiles", CROSS_ENTROPY, BFLOAT16, True),
     Kernel("rows", CROSS_ENTROPY, BFLOAT16, True),
     Kernel("split_rows", CROSS_ENTROPY, BFLOAT16),
     Kernel("pointwise", CATALOGUE["mse_loss"], BFLOAT16, True),
     general("pairs", PAIRS[1], BFLOAT16, True),
     general("dice", CATALOGUE["dice_loss"], FLOAT32, False),
     Kernel("sigmoid_dice", CATALOGUE["sigmoid_dice_loss"], FLOAT32),
-    Kernel("confusion", CATALOGUE["confusion_matrix"], BFLOAT16),
+    general("confusion", CATALOGUE["confusion_matrix"], BFLOAT16, False),
     Kernel(
         "by_index", variant(CATALOGUE["masked_mean"], by_index=True, float_labels=True), FLOAT32
     ),

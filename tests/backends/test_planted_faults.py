@@ -24,7 +24,7 @@ FAULTS = {  # where it shows; the code, and what replaces it
         "if (first + k > cached) w",
     ),
     "the label counts twice": (LONG_ROWS, " && v != label_vector; }", "; }"),
-    "a tile is not waited for": (TILES, "classes);\n    __syncthreads();", "classes);"),
+    "a tile is not waited for": (TILES, "<0>();\n    __syncthreads();", "<0>();"),
     "a ticket is not claimed": (TILES, "if (found && found >> 16", "if (!found && found >> 16"),
     "partial sums are not fenced": (TILES, "{\n    __threadfence();", "{"),
     "a class is skipped": (IMAGES, "j >= end ?", "j >= end - 1 ?"),

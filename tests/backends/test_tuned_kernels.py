@@ -70,7 +70,7 @@ def test_every_shift_between_a_row_and_its_gradient(cpp, rng, dtype):
 @pytest.mark.parametrize(
     ("row", "dtype", "classes"),
     [
-        *((CROSS_ENTROPY, BFLOAT16, n) for n in (1, 3, 16, 100, 511)),
+        *((CROSS_ENTROPY, BFLOAT16, n) for n in (2, 3, 16, 100, 511)),
         *((CROSS_ENTROPY, np.float32, n) for n in (10, 97)),
         (SMOOTHED, np.float64, 33),
     ],

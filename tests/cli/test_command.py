@@ -51,8 +51,12 @@ def run(*arguments):
 
 def score(*arguments):
     result = run(*arguments, "--json")
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout, parse_constant=pytest.fail)
+    assert result.stdout, result.stderr
+    found = json.loads(result.stdout, parse_constant=pytest.fail)
+    value = found["total"] if "none" in arguments and "total" in found else found.get("value", 0)
+    is_empty = not np.any(found["count"]) and "--empty" not in arguments
+    assert result.exit_code == int(is_empty or None in np.ravel(value)), result.stderr
+    return found
 
 
 def error_of(*arguments):
@@ -136,7 +140,7 @@ def test_pos_weight_follows_the_blocks_along_the_last_axis(rng, shape):
     check(name, (x, y), {"pos_weight": weight})
     shifted = score(*as_flags(name, (x, y), {"pos_weight": weight}), "--shift")
     expected = rm.binary_cross_entropy_with_logits(x[..., :-1], y[..., 1:], pos_weight=weight[1:])
-    assert shifted["value"] == pytest.approx(float(expected))
+    assert shifted["value"] == (pytest.approx(float(expected)) if expected.count else None)
     of_one_block = {"pos_weight": rng.random(dataset.BLOCK_ELEMENTS)}
     assert f"expected ({shape[-1]},)" in error_of(*as_flags(name, (x, y), of_one_block))
 
@@ -375,7 +379,7 @@ def test_the_report_and_its_warning(clean):
     ]
     assert f"{clean[2].sum()} of 40 ({clean[2].mean():.1%})" in result.stdout and not result.stderr
     result = run("cross_entropy", "x.npy", "y.npy", "--mask", save("m.npy", np.zeros(40, bool)))
-    assert result.exit_code == 0 and "no position is kept" in result.stderr
+    assert result.exit_code == 1 and "no position is kept" in result.stderr
 
 
 def test_a_full_disk_leaves_the_old_file(clean, monkeypatch):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rawmask as rm
+from rawmask._autodiff.variable import value_of
 from rawmask._losses import projection as _projection
 from rawmask._losses.layer import Layer
 from tests.memory import extra_bytes
@@ -53,7 +54,7 @@ def check(backend, matrices, labels, tolerance=1e-5, upstream=None, max_kept=Non
     plain = rm.cross_entropy(x @ w.T + b, labels, **options)
     for name in ("value", "total", "weight", "count", "invalid"):
         np.testing.assert_allclose(
-            getattr(result, name), getattr(plain, name), rtol=tolerance, atol=1e-6
+            getattr(result, name), value_of(getattr(plain, name)), rtol=tolerance, atol=1e-6
         )
     for actual, expected in zip(gradients, tape.gradient(plain, variables, upstream), strict=True):
         np.testing.assert_allclose(

@@ -63,7 +63,7 @@ def test_weights(backend, rng, row):
 def test_backward_pass(backend, rng, row, reduction):
     upstream = np.asarray(rng.normal(size=(3, 4) if reduction == "none" else ()), np.float32)
     for classes, axis in ((200, -1), (5, 1)):
-        extra = {"reduction": reduction, "upstream": upstream, "sample_weight": rng.random((3, 1))}
+        extra = {"reduction": reduction, "upstream": upstream, "sample_weight": rng.random((1, 4))}
         check_masked(backend, rng, row, (3, 4), classes=classes, axis=axis, tape=True, **extra)
     check_masked(backend, rng, row, (3, 4), tape=True, reduction=reduction, upstream=upstream)
 

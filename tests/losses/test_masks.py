@@ -35,7 +35,7 @@ def test_broadcast_masks_and_weights(backend, rng, row, shape):
         row.name,
         *arguments,
         sample_weight=mask * 2.5,
-        reduction="sequence_mean",
+        reduction="sequence_mean" if max(shape[1:]) > 1 else "mean",
         **options,
     )
 

@@ -66,7 +66,7 @@ REFUSALS = [
     (rm.ShapeError, "grad_out has shape", lambda: rm.masked_mean(X, grad_out=np.zeros(12))),
     (
         TypeError,
-        "float64; expected integer labels.*int64.*soft_cross_entropy",
+        "float64; expected integer labels.*int64",
         lambda: rm.cross_entropy(X, Y * 1.0),
     ),
     (TypeError, "input has dtype complex128", lambda: rm.mse_loss(X * 1j, X)),

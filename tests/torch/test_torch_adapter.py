@@ -164,7 +164,7 @@ def test_every_loss_with_rawmasks_keywords(device, rng, row):
     arguments, options = row.sample(rng, (3, 4))
     options |= {
         "mask": rng.random((3, 4)) < 0.7,
-        "sample_weight": rng.random((3, 1)),
+        "sample_weight": rng.random((1, 4)),
         "denominator": 5,
     }
     expected = reference.compute(row.name, *arguments, reduction="sequence_mean", **options)

@@ -1,7 +1,6 @@
 """The CPU backend: a counting pass, then one loop over the kept positions."""
 
 import array
-import ctypes
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class CpuBackend:
 
     def count(self, call: Call, loss: str) -> None:
         allocate_saved(call, labels=True, rows=False)
-        if bad := _count(call, _start(call)):
+        if bad := _count(call, _start(call), is_alone=True):
             raise bad_data.explain(call, bad - 1, loss)
         bad_data.check_factors(call, loss)
         _conclude_table(call)
@@ -54,14 +53,7 @@ class CpuBackend:
 
     def backward(self, call: Call) -> None:
         plan = _start(call, with_gradient=True)
-        record = call.record
-        record[WORD_OF["is_backward"]] = 1
-        if call.problem.formula.picks_label and not record[WORD_OF["is_cleared"]]:
-            # All at once, because an image's row is no run in memory.
-            ctypes.memset(
-                record[_GRADIENT], 0, call.size * call.problem.classes * call.problem.dtype.itemsize
-            )
-            record[WORD_OF["is_cleared"]] = 1
+        call.record[WORD_OF["is_backward"]] = 1
         _run(call, plan.compiled_loop, plan.summing, False)
 
 
@@ -105,9 +97,10 @@ def _conclude_table(call: Call) -> None:
         compiled(loop, None, STORAGES[problem.real.name])(call.record.buffer_info()[0], 0, 1)
 
 
-def _count(call: Call, plan: CpuPlan) -> int:
+def _count(call: Call, plan: CpuPlan, is_alone: bool = False) -> int:
     """Returns 1 + the first bad position, or 0."""
-    _run(call, plan.compiled_count, plan.counting, call.problem.formula.by_index)
+    loop = plan.counting_loop(is_alone) if is_alone else plan.compiled_count
+    _run(call, loop, plan.counting, call.problem.formula.by_index)
     return compiled(count.add_chunks)(call.record.buffer_info()[0], 0, plan.counting.number)
 
 

@@ -3,6 +3,7 @@
 from numba import float64, int32
 
 from rawmask._backends.cpu.column_tiles import (
+    ALLOWED,
     AT_LABEL,
     BELOW_MAX_SUM,
     CLASSES_PER_SUM,
@@ -24,65 +25,48 @@ from rawmask._backends.cpu.column_tiles import (
     STRIP,
     SUMS,
     Tile,
+    gradient_line,
+    input_line,
+    later_class,
+    next_share,
+    spare_line,
+    store_line,
+    target_line,
     term_at,
 )
 from rawmask._backends.cpu.images import scan_directly
 from rawmask._backends.cpu.intrinsics import choose, fence, fill, multiply_add, stream
 from rawmask._backends.cpu.tiles import (
     PART,
-    SPARE,
     TILE,
     contiguous_run,
     fetch_ahead,
-    gather,
-    read_reals,
-    transfer,
 )
-from rawmask._backends.cpu.transposition import GROUP, GROUP_ROOM, line_of, transpose_group
 from rawmask._backends.jit import inline, interleaved
-from rawmask._backends.jit.elementary import INFINITY, ZERO, exp_nonpositive
+from rawmask._backends.jit.elementary import INFINITY, ONE, ZERO, exp_nonpositive
 from rawmask._backends.jit.formulas import times
-from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
+from rawmask._backends.jit.intrinsics import advanced, local_array
 from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.logits import logit_of, transform_of
-from rawmask._backends.jit.operands import class_weight_of, locate
+from rawmask._backends.jit.operands import class_weight_of
 from rawmask._backends.jit.softmax import adjusted_target, target_adjustment, weighted_below_max
-from rawmask._problem.record import CallRecord, Operand
-
-# An image's classes lie a power of two apart, so they push each other out of the cache before their
-# tile's turn. Each is asked for again, this many classes before it is needed.
-AHEAD = 3
-
-
-@inline
-def _later_class(operand: Operand, j: int, start: int, classes: int) -> int:
-    """In an image, the address of the run AHEAD classes on. Otherwise 0."""
-    if operand.step == operand.itemsize or j + AHEAD >= classes:
-        return 0
-    return locate(operand, start) + (j + AHEAD) * operand.step
+from rawmask._problem.record import CallRecord
 
 
 @inline
 def _load(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
     """Fill the block, and find each slot's maximum."""
-    start, count, is_compact, places, block, state, labels = tile
-    spare, width = local_array(storage.element, GROUP_ROOM), call.tile_width
-    transform = transform_of(call, storage.real)
+    _, count, _, _, block, state, labels, flags = tile
+    width, transform = call.tile_width, transform_of(call, storage.real)
     fill(advanced(state, MAXIMUM), count, -INFINITY)
     for j in range(call.classes):
-        if formula.compacts and is_compact:
-            if j % GROUP == 0:
-                first = min(j, call.classes - GROUP)
-                transpose_group(call.input, start, places, count, first, spare, False)
-            x = line_of(spare, j)
-        else:
-            source = gather(call.input, j * call.input.step, start, count, spare)
-            x = pointer(source, storage.element)
-        ahead = _later_class(call.input, j, start, call.classes)
+        x, ahead = input_line(call, j, tile, storage), later_class(call, call.input, j, tile)
         for part in range(0, count, PART):
             fetch_ahead(ahead + part * storage.size, PART * storage.size if ahead else 0)
             for i in range(part, min(part + PART, count)):
                 logit, derivative = logit_of(storage.widen(x[i]), transform, formula)
+                if formula.masks_classes:
+                    logit = choose(flags[j * width + i] != 0, logit, -INFINITY)
                 maximum, label = state[MAXIMUM + i], labels[i]
                 if formula.transforms:
                     block[DERIVATIVES + j * width + i] = derivative
@@ -97,37 +81,43 @@ def _load(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> No
 
 
 @inline
-def _weights(
-    call: CallRecord, j: int, tile: Tile, spare: Pointer, formula: Traits, storage: Storage
-) -> Pointer:
-    weights = pointer(address_of(spare), storage.real)
+def _weights(call: CallRecord, j: int, tile: Tile, formula: Traits, storage: Storage) -> Pointer:
+    """Class j's soft targets, or its weight for each slot."""
+    real, weights = storage.real, spare_line(tile, storage)
     if formula.is_soft:
-        targets = read_reals(
-            call.target, j * call.target.step, tile.start, tile.length, spare, storage
-        )
-        if not formula.adjusts_target:
-            return targets
-        factor, smoothing = target_adjustment(call, j, call.classes, storage.real)
-        for i in range(tile.length):
-            weights[i] = adjusted_target(targets[i], factor, smoothing)
+        weights = target_line(call, j, tile, storage)
+    else:
+        fill(weights, tile.length, class_weight_of(call, j, real))
+    if not formula.masks_classes and not formula.adjusts_target:
         return weights
-    fill(weights, tile.length, class_weight_of(call, j, storage.real))
-    return weights
+    out, flags = spare_line(tile, storage), advanced(tile.flags, j * call.tile_width)
+    factor, offset = target_adjustment(call, j, 1 if formula.masks_classes else call.classes, real)
+    for i in range(tile.length):
+        weight = given = weights[i]
+        if formula.adjusts_target:
+            share = offset / tile.state[ALLOWED + i] if formula.masks_classes else offset
+            weight = adjusted_target(given, factor, share)
+        if formula.masks_classes:  # a negative soft target is bad data
+            weight = choose(flags[i] != 0, weight, -ONE if formula.is_soft & (given > 0) else ZERO)
+        out[i] = weight
+    return out
 
 
 @inline
 def _weigh_classes(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
     """The statistics that need each class's weight, or soft target."""
-    _, count, _, _, block, state, labels = tile
+    _, count, _, _, block, state, labels, _ = tile
     zero, width = storage.real(0), call.tile_width
-    spare = local_array(float64, SPARE)
     for i in range(count):
         state[OTHER_WEIGHT + i] = state[BELOW_MAX_SUM + i] = state[LOWEST_WEIGHT + i] = zero
     for first in range(0, call.classes, CLASSES_PER_SUM):
         for i in range(count):
             state[SUMS + i] = state[MORE_SUMS + i] = zero
         for j in range(first, min(first + CLASSES_PER_SUM, call.classes)):
-            weights = _weights(call, j, tile, spare, formula, storage)
+            weights = _weights(call, j, tile, formula, storage)
+            if formula.is_soft:
+                ahead = later_class(call, call.target, j, tile)
+                fetch_ahead(ahead, count * call.target.itemsize if ahead else 0)
             for i in range(count):
                 weight, is_label = weights[i], labels[i] == int32(j)
                 below_max = state[MAXIMUM + i] - block[j * width + i]
@@ -138,13 +128,6 @@ def _weigh_classes(call: CallRecord, tile: Tile, formula: Traits, storage: Stora
         for i in range(count):
             state[OTHER_WEIGHT + i] += state[SUMS + i]
             state[BELOW_MAX_SUM + i] += state[MORE_SUMS + i]
-
-
-@inline
-def _share(operand: Operand, j: int, start: int, count: int) -> int:
-    """Class j's share of a tile's memory: its run in an image, or a slice where rows are packed."""
-    is_packed = operand.step == operand.itemsize
-    return locate(operand, start) + j * (count * operand.itemsize if is_packed else operand.step)
 
 
 @interleaved
@@ -160,7 +143,7 @@ def _exponentiate(logits: Pointer, maxima: Pointer, sums: Pointer, formula: Trai
 @inline
 def _add_moments(call: CallRecord, tile: Tile, storage: Storage) -> None:
     """Without the label's, which only the gradient needs."""
-    _, count, _, _, block, state, labels = tile
+    _, count, _, _, block, state, labels, _ = tile
     width, sums = call.tile_width, local_array(float64, TILE)
     fill(sums, count, 0.0)
     for j in range(call.classes):
@@ -176,7 +159,7 @@ def _add_moments(call: CallRecord, tile: Tile, storage: Storage) -> None:
 @inline
 def _scan(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
     """Replace each logit by `exp(logit - maximum)`, and sum those. The label's is set aside."""
-    start, count, _, _, block, state, labels = tile
+    start, count, _, _, block, state, labels, _ = tile
     width, sums = call.tile_width, advanced(state, SUMS)
     for i in range(count):
         own = max(labels[i], 0) * width + i
@@ -187,10 +170,13 @@ def _scan(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> No
     for first in range(0, call.classes, CLASSES_PER_SUM):
         fill(sums, count, 0)
         for j in range(first, min(first + CLASSES_PER_SUM, call.classes)):
-            upcoming = _share(call.input, j, start + width, width)
+            upcoming = next_share(call, call.input, j, tile)
+            targets = next_share(call, call.target, j, tile) if formula.is_soft else 0
             gradient = call.gradient.address + (start * call.classes + j * width) * storage.size
             for i in range(0, count, STRIP):  # what lies past `count` is never used
                 fetch_ahead(upcoming + i * reach, STRIP * reach)
+                if formula.is_soft:
+                    fetch_ahead(targets + i * reach, STRIP * reach)
                 fetch_ahead(gradient + i * reach, STRIP * reach if writes_rows else 0)
                 logits, maxima = advanced(block, j * width + i), advanced(state, MAXIMUM + i)
                 _exponentiate(logits, maxima, advanced(sums, i), formula)
@@ -214,11 +200,9 @@ def find_terms(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) 
 
 
 @inline
-def _gradient_at(
-    tile: Tile, terms: Pointer, weights: Pointer, j: int, i: int, formula: Traits
-) -> Real:
+def _gradient_at(tile: Tile, line: int, weights: Pointer, j: int, i: int, formula: Traits) -> Real:
     """With `scales_by_class`, `weights` has an entry for each class; otherwise, for each slot."""
-    state, label = tile.state, tile.labels[i]
+    state, label, terms = tile.state, tile.labels[i], advanced(tile.block, line)
     grad, at_label = state[PER_TERM + i] * term_at(terms, state, i, formula), state[AT_LABEL + i]
     if formula.scales_by_class:
         grad *= weights[j] + state[OFFSET + i]
@@ -229,6 +213,8 @@ def _gradient_at(
         grad = multiply_add(state[PER_MOMENT + i], terms[MOMENTS + i], grad)
     if formula.transforms:
         grad *= terms[DERIVATIVES + i]
+    if formula.masks_classes:
+        grad = choose(tile.flags[line + i] != 0, grad, 0)
     return choose(label >= 0, grad, 0)
 
 
@@ -242,10 +228,10 @@ def _stream_gradient(
         return False
     strip, size = local_array(storage.element, STRIP), storage.size
     for j in range(call.classes):
-        terms = advanced(tile.block, j * call.tile_width)
+        line = j * call.tile_width
         for part in range(0, tile.length, STRIP):
             for i in range(STRIP):
-                strip[i] = storage.narrow(_gradient_at(tile, terms, weights, j, part + i, formula))
+                strip[i] = storage.narrow(_gradient_at(tile, line, weights, j, part + i, formula))
             stream(out + j * step + part * size, strip, STRIP)
     fence()
     return True
@@ -258,21 +244,14 @@ def write_gradient(
     """`weights` is only read with `scales_by_class`."""
     if formula.is_large_image and _stream_gradient(call, tile, weights, formula, storage):
         return
-    start, count, is_compact, places, block, _, _ = tile
-    element, size = storage.element, storage.size
-    spare, spare_weights = local_array(element, GROUP_ROOM), local_array(float64, SPARE)
+    count, size = tile.length, storage.size
     for j in range(call.classes):
-        offset, terms = j * call.gradient.step, advanced(block, j * call.tile_width)
-        direct = 0 if is_compact else contiguous_run(call.gradient, offset, start, count)
-        out = pointer(direct, element) if direct else line_of(spare, j)
+        out, line = gradient_line(call, j, tile, storage), j * call.tile_width
         if formula.weighs_classes:
-            weights = _weights(call, j, tile, spare_weights, formula, storage)
-        ahead = _later_class(call.gradient, j, start, call.classes)
+            weights = _weights(call, j, tile, formula, storage)
+        ahead = later_class(call, call.gradient, j, tile)
         for part in range(0, count, PART):
             fetch_ahead(ahead + part * size, PART * size if ahead else 0)
             for i in range(part, min(part + PART, count)):
-                out[i] = storage.narrow(_gradient_at(tile, terms, weights, j, i, formula))
-        if not (is_compact or direct):
-            transfer(call.gradient, offset, start, count, address_of(out), True)
-        if formula.compacts and is_compact and (j % GROUP == GROUP - 1 or j == call.classes - 1):
-            transpose_group(call.gradient, start, places, count, j - (GROUP - 1), spare, True)
+                out[i] = storage.narrow(_gradient_at(tile, line, weights, j, i, formula))
+        store_line(call, j, tile, out)

@@ -1,4 +1,4 @@
-"""The softmax loop for short rows and for images: vectors run across positions, not classes.
+"""The loop for short rows and for images: vectors run across positions, not classes.
 
 A tile of positions is copied into a (classes, positions) block that stays in the cache, so memory
 is read once whatever the layout. Recomputing from that block is cheaper than saving statistics,
@@ -7,9 +7,11 @@ so the backward pass is this same loop.
 
 from numba import float64, int32
 
+from rawmask._backends.cpu import column_pairs, column_picks
 from rawmask._backends.cpu.by_index import add_tile, totals_of
 from rawmask._backends.cpu.column_passes import find_terms, write_gradient
 from rawmask._backends.cpu.column_tiles import (
+    ALLOWED,
     AT_LABEL,
     BELOW_MAX_SUM,
     FIRST_MAXIMUM,
@@ -23,16 +25,16 @@ from rawmask._backends.cpu.column_tiles import (
     PER_MOMENT,
     PER_TERM,
     PER_WEIGHT,
-    STATE_SIZE,
     Tile,
-    clear_state,
+    find_flags,
+    first_tile,
+    tile_at,
 )
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
-from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.selection import is_weighted, weigh
 from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.cpu.transposition import GROUP
-from rawmask._backends.jit import inline, interleaved
+from rawmask._backends.jit import inline, interleaved, pairs
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
 from rawmask._backends.jit.kinds import Pointer, RealType, Storage, Traits
 from rawmask._backends.jit.operands import class_weight_of, locate, real_or
@@ -47,29 +49,24 @@ from rawmask._backends.jit.softmax import (
     write_stats,
 )
 from rawmask._backends.jit.summary import gradient_scale, partial_at
-from rawmask._problem.record import CallRecord, Operand
+from rawmask._problem.record import CallRecord
 
 
 @inline
-def _is_packed(operand: Operand, classes: int) -> bool:
-    """Are its rows contiguous, and side by side?"""
-    size = operand.itemsize
-    return operand.axes == 1 and operand.step == size and operand.strides[0] == classes * size
-
-
-@inline
-def _compact(call: CallRecord, tile: Tile, weights: Pointer, grad_factors: Pointer) -> Tile:
+def _compact(
+    call: CallRecord, tile: Tile, kept: int, weights: Pointer, grad_factors: Pointer
+) -> Tile:
     """Move the kept rows together, so that the masked ones are neither read nor computed."""
-    start, count, _, places, block, state, labels = tile
-    kept = 0
+    start, count, _, places, _, _, labels, _ = tile
+    takes_all, kept = kept < GROUP, 0  # too few to transpose
     for i in range(count):  # without a branch, which a random mask would mispredict
         label = labels[i]
         places[kept], labels[kept] = i, label
-        kept += label >= 0
+        kept += (label >= 0) | takes_all
     if is_weighted(call):
         for i in range(kept):
             weights[i], grad_factors[i] = weights[places[i]], grad_factors[places[i]]
-    return Tile(start, kept, True, places, block, state, labels)
+    return tile_at(tile, start, kept)
 
 
 @inline
@@ -87,7 +84,8 @@ def _statistics(state: Pointer, i: int) -> Statistics:
 @interleaved
 def _evaluate(call: CallRecord, count: int, state: Pointer, formula: Traits) -> None:
     for i in range(min(count, TILE)):  # which tells LLVM that the fields never overlap
-        state[LOSS + i], saved = evaluate_row(call, formula, _statistics(state, i), call.classes)
+        classes = state[ALLOWED + i] if formula.masks_classes else call.classes
+        state[LOSS + i], saved = evaluate_row(call, formula, _statistics(state, i), classes)
         _, state[PER_TERM + i], state[PER_WEIGHT + i], state[AT_LABEL + i] = saved
 
 
@@ -99,22 +97,32 @@ def _saved(state: Pointer, i: int) -> Saved:
 @inline
 def _compute(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> None:
     """Each slot's loss and what is saved of it, before any weight."""
+    if formula.masks_classes:
+        find_flags(call, tile, formula)
+    if formula.is_pair:
+        column_pairs.compute(call, tile, formula, storage)
+        return
     if call.class_weight.address:
         for i in range(tile.length):
             label = max(tile.labels[i], 0)
             tile.state[LABEL_WEIGHT + i] = class_weight_of(call, label, storage.real)
-    find_terms(call, tile, formula, storage)
+    if formula.picks_label:
+        column_picks.pick(call, tile, storage)
+    else:
+        find_terms(call, tile, formula, storage)
     _evaluate(call, tile.length, tile.state, formula)
 
 
 @inline
-def _save_rows(call: CallRecord, tile: Tile) -> None:
+def _save_rows(call: CallRecord, tile: Tile, formula: Traits) -> None:
     """This loop does not need them, but a backward pass on another layout would."""
     for i in range(tile.length):
-        saved = _saved(tile.state, i)
-        save_row(
-            call, tile.start + i, saved if tile.labels[i] >= 0 else nothing_saved(type(saved[0]))
-        )
+        row, is_kept, real = tile.start + i, tile.labels[i] >= 0, type(tile.state[0])
+        if formula.is_pair:
+            pair = column_pairs.pair_at(tile.state, i) if is_kept else pairs.nothing_saved(real)
+            pairs.save_row(call, row, pair)
+        else:
+            save_row(call, row, _saved(tile.state, i) if is_kept else nothing_saved(real))
 
 
 @inline
@@ -154,31 +162,52 @@ def _finish_stats(
 
 @inline
 def _write_values(values: Pointer, count: int, tile: Tile) -> None:
+    if tile.length == count:
+        for i in range(count):
+            values[i] = tile.state[LOSS + i]
+        return
     fill(values, count, 0)
     for i in range(tile.length):
-        values[tile.places[i] if tile.is_compact else i] = tile.state[LOSS + i]
+        values[tile.places[i]] = tile.state[LOSS + i]
 
 
 @inline
-def _first_negative_target(tile: Tile) -> int:
-    """1 + its position, or 0."""
+def _first_bad(tile: Tile, formula: Traits) -> int:
+    """1 + the position of a negative soft target or a bad class mask, or 0."""
+    state, first = tile.state, int32(TILE)
     for i in range(tile.length):
-        if tile.labels[i] >= 0 and tile.state[LOWEST_WEIGHT + i] < 0:
-            return 1 + tile.start + i
-    return 0
+        is_bad = formula.is_soft & (state[LOWEST_WEIGHT + i] < 0)
+        is_bad |= formula.masks_classes & (state[ALLOWED + i] == 0)
+        first = min(first, int32(i if is_bad & (tile.labels[i] >= 0) else TILE))
+    return (
+        1 + tile.start + (tile.places[first] if tile.is_transposed else first)
+        if first < TILE
+        else 0
+    )
+
+
+@inline
+def _write_gradient(
+    call: CallRecord, tile: Tile, count: int, formula: Traits, storage: Storage
+) -> None:
+    if tile.length < count and not call.is_cleared:
+        fill(pointer(locate(call.gradient, tile.start), storage.element), count * call.classes, 0)
+    if formula.is_pair:
+        column_pairs.write_gradient(call, tile, formula, storage)
+    elif formula.picks_label:
+        column_picks.write_gradient(call, tile, storage)
+    else:
+        write_gradient(call, tile, tile.block, formula, storage)
 
 
 @inline
 def columns(call: CallRecord, first: int, last: int, formula: Traits, storage: Storage) -> None:
-    real, classes, scale = storage.real, call.classes, gradient_scale(call)
-    block, state = scratch(call, real, STATE_SIZE), scratch(call, real, 0)
-    labels, places = local_array(int32, TILE), local_array(int32, TILE)
+    real, scale, labels = storage.real, gradient_scale(call), local_array(int32, TILE)
     weights, grad_factors = local_array(float64, TILE), local_array(float64, TILE)
     # What is the same for all positions is written once.
-    clear_state(call, state)
+    empty = first_tile(call, local_array(int32, TILE), labels, formula, storage)
     fill(weights, call.tile_width, 1.0)
     fill(grad_factors, call.tile_width, real_or(call.upstream, 0, 1.0))
-    is_packed = _is_packed(call.input, classes) and _is_packed(call.gradient, classes)
 
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
@@ -193,14 +222,14 @@ def columns(call: CallRecord, first: int, last: int, formula: Traits, storage: S
                 read_float64(call.sample_weight, start, count, weights)
             if is_weighted(call):
                 weigh(call, start, count, weights, grad_factors)
-            tile = Tile(start, count, False, places, block, state, labels)
-            if formula.compacts and is_packed and min(kept, classes) >= GROUP:
-                tile = _compact(call, tile, weights, grad_factors)
+            tile = tile_at(empty, start, count)
+            if formula.compacts and tile.is_transposed:
+                tile = _compact(call, tile, kept, weights, grad_factors)
 
             if kept:
                 _compute(call, tile, formula, storage)
             if call.saved_rows and not call.is_backward:
-                _save_rows(call, tile)
+                _save_rows(call, tile, formula)
             total = 0.0
             if formula.has_entropy:
                 _finish_stats(call, tile, grad_factors, formula, real)
@@ -208,12 +237,11 @@ def columns(call: CallRecord, first: int, last: int, formula: Traits, storage: S
                 total = _weigh_results(tile, weights, grad_factors, scale)
             partial.total += total
             if formula.by_index:
-                add_tile(call, totals_of(call, chunk), start, count, advanced(state, LOSS), total)
-            if formula.is_soft and not partial.invalid:
-                partial.invalid = _first_negative_target(tile)
+                terms = advanced(tile.state, LOSS)
+                add_tile(call, totals_of(call, chunk), start, count, terms, total)
+            if (formula.is_soft or formula.masks_classes) and not partial.invalid:
+                partial.invalid = _first_bad(tile, formula)
             if call.values:
                 _write_values(advanced(pointer(call.values, real), start), count, tile)
             if call.gradient.address:
-                if tile.length < count and not call.is_cleared:
-                    fill(pointer(locate(call.gradient, start), storage.element), count * classes, 0)
-                write_gradient(call, tile, block, formula, storage)
+                _write_gradient(call, tile, count, formula, storage)

@@ -4,33 +4,39 @@ from numba import float64, int32, int64
 
 from rawmask._backends.cpu.intrinsics import choose, fill, larger
 from rawmask._backends.cpu.scratch import scratch
-from rawmask._backends.cpu.tiles import PART, SPARE, TILE, fetch_ahead, read_float64, read_reals
+from rawmask._backends.cpu.tiles import PART, TILE, fetch_ahead, read_float64
+from rawmask._backends.cpu.transposition import GROUP, is_packed, read_line
 from rawmask._backends.jit import inline
 from rawmask._backends.jit.elementary import INFINITY
 from rawmask._backends.jit.intrinsics import advanced, atomic_add, local_array, pointer
 from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.jit.operands import locate
 from rawmask._backends.jit.summary import partial_at
-from rawmask._problem.record import BAD, CallRecord
+from rawmask._problem.record import BAD, SHORT_ROW, CallRecord
 
 OWN_CLASSES = 128  # up to this many, a thread counts in a matrix of its own, without atomics
-SHORTEST_ROW = 16  # that is worth vectors along it
 
 
 @inline
 def _across_rows(call: CallRecord, start: int, count: int, out: Pointer, storage: Storage) -> None:
     """The vectors run over the positions, one class at a time, which suits an image."""
-    best, spare = local_array(storage.real, TILE), local_array(float64, SPARE)
+    best, places = local_array(storage.real, TILE), local_array(int32, TILE)
     first, step = locate(call.input, start), call.input.step
+    is_transposed = is_packed(call.input, call.classes) and min(count, call.classes) >= GROUP
+    for i in range(count if is_transposed else 0):
+        places[i] = i
+    rows, lines = (start, count, is_transposed, places), call.scratch + 8 * OWN_CLASSES**2
     fill(best, count, -INFINITY)
     fill(out, count, 0)
     for j in range(call.classes):
-        logits = read_reals(call.input, j * step, start, count, spare, storage)
+        logits = pointer(read_line(call.input, j, call.classes, rows, lines), storage.element)
         following = first + (j + 1) * step if j + 1 < call.classes else first + TILE * storage.size
+        if is_transposed:  # a slice of the next tile
+            following = first + (call.classes + j) * TILE * storage.size
         for part in range(0, count, PART):
             fetch_ahead(following + part * storage.size, PART * storage.size)
             for i in range(part, min(part + PART, count)):
-                x, top = logits[i], best[i]  # a NaN stays on top, because nothing is greater
+                x, top = storage.widen(logits[i]), best[i]  # a NaN stays on top: none is greater
                 out[i] = choose(x != x, int32(BAD), choose(x > top, int32(j), out[i]))
                 best[i] = choose((x > top) | (x != x), x, top)
 
@@ -55,7 +61,7 @@ def _predict(call: CallRecord, start: int, count: int, out: Pointer, storage: St
         read_float64(call.prediction, start, count, given)
         for i in range(count):
             out[i] = given[i] if (given[i] >= 0) & (given[i] < call.classes) else BAD
-    elif call.input.step == storage.size and call.classes >= SHORTEST_ROW:
+    elif call.input.step == storage.size and call.classes > SHORT_ROW:
         for i in range(count):
             if pointer(call.labels, int32)[start + i] >= 0:
                 out[i] = _along_row(call, start + i, storage)

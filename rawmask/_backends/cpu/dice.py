@@ -11,6 +11,7 @@ from rawmask._backends.cpu.column_passes import find_terms, write_gradient
 from rawmask._backends.cpu.column_tiles import (
     AT_LABEL,
     BELOW_MAX_SUM,
+    FLAGS,
     LABEL_LOGIT,
     LABEL_WEIGHT,
     LOSS,
@@ -22,8 +23,9 @@ from rawmask._backends.cpu.column_tiles import (
     STATE_SIZE,
     STRIP,
     Tile,
-    clear_state,
+    first_tile,
     term_at,
+    tile_at,
 )
 from rawmask._backends.cpu.intrinsics import (
     add_in_any_order,
@@ -32,7 +34,6 @@ from rawmask._backends.cpu.intrinsics import (
     fill,
     multiply_add,
 )
-from rawmask._backends.cpu.scratch import REALS, scratch
 from rawmask._backends.cpu.tiles import TILE, read_float64
 from rawmask._backends.jit import inline, interleaved
 from rawmask._backends.jit.dice import softmax_gradient
@@ -43,7 +44,7 @@ from rawmask._backends.jit.summary import partial_at
 from rawmask._problem.record import CROSS_ENTROPY, DICE_FIELDS, FN, FP, KEPT_WEIGHT, TP, CallRecord
 from rawmask._problem.tables import MAX_DICE_CLASSES
 
-assert STATE_SIZE + STRIP * MAX_DICE_CLASSES <= REALS  # the largest block of any loop
+assert 8 * (STATE_SIZE + STRIP * MAX_DICE_CLASSES) <= FLAGS  # the largest block of any loop
 # In fields that Dice has no other use for: the label's probability, the others', the sum of all
 # terms less 1, and -log p.
 P, Q, EXCESS, NLL = LABEL_WEIGHT, OTHER_WEIGHT, BELOW_MAX_SUM, LOSS
@@ -99,7 +100,7 @@ def _add_sums(
     storage: Storage,
 ) -> None:
     """Comparing every label with every class vectorises, where indexing by the label would not."""
-    _, count, _, _, block, state, labels = tile
+    _, count, _, _, block, state, labels, _ = tile
     _find_nlls(count, state)
     n, (cost, kept) = call.classes, _weigh(count, state, labels, weights)
     if not call.class_weight.address:  # then only their sums over the classes matter
@@ -126,7 +127,7 @@ def _add_sums(
 def _write_gradient(
     call: CallRecord, of: Pointer, tile: Tile, weights: Pointer, formula: Traits, storage: Storage
 ) -> None:
-    _, count, _, _, block, state, labels = tile
+    _, count, _, _, block, state, labels, _ = tile
     n, of_costs = call.classes, local_array(storage.real, STRIP)
     fill(of_costs, STRIP, of[CROSS_ENTROPY * n])
     rests, of_ps = local_array(storage.real, STRIP), local_array(storage.real, STRIP)
@@ -153,9 +154,8 @@ def _write_gradient(
 
 @inline
 def dice(call: CallRecord, first: int, last: int, formula: Traits, storage: Storage) -> None:
-    block, state = scratch(call, storage.real, STATE_SIZE), scratch(call, storage.real, 0)
     labels, weights = local_array(int32, TILE), local_array(float64, TILE)
-    clear_state(call, state)
+    empty = first_tile(call, local_array(int32, TILE), labels, formula, storage)
     fill(weights, call.tile_width, 1.0)
     for chunk in range(first, last):
         partial, (sample, begin, end) = partial_at(call, chunk), chunk_range(call, chunk)
@@ -165,9 +165,9 @@ def dice(call: CallRecord, first: int, last: int, formula: Traits, storage: Stor
             copy_bytes(address_of(labels), call.labels + 4 * start, 4 * count)
             if call.sample_weight.address:
                 read_float64(call.sample_weight, start, count, weights)
-            tile = Tile(start, count, False, labels, block, state, labels)
+            tile = tile_at(empty, start, count)
             find_terms(call, tile, formula, storage)
-            _normalise(count, state)
+            _normalise(count, tile.state)
             if call.is_backward:
                 of = advanced(
                     pointer(call.table_gradient, storage.real), sample * DICE_FIELDS * call.classes

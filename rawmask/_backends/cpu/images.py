@@ -19,7 +19,7 @@ from rawmask._backends.cpu.intrinsics import choose
 from rawmask._backends.cpu.tiles import TILE, contiguous_run, fetch_ahead
 from rawmask._backends.cpu.vector_math import RAISED_BY, raised_exp, rough_log
 from rawmask._backends.jit import inline, interleaved
-from rawmask._backends.jit.elementary import ONE, ZERO, constant
+from rawmask._backends.jit.elementary import INFINITY, ONE, ZERO, constant
 from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
 from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.jit.logits import Transform, logit_of, transform_of
@@ -41,9 +41,11 @@ def _exponentiate(
     formula: Traits,
     storage: Storage,
 ) -> None:
-    terms, labels, label_logits, sums = strip
+    terms, labels, label_logits, sums, flags = strip
     for i in range(STRIP):
         logit, derivative = logit_of(storage.widen(x[i]), transform, formula)
+        if formula.masks_classes:
+            logit = choose(flags[i] != 0, logit, -INFINITY)
         term = raised_exp(HIGHEST + ONE if logit > HIGHEST + ONE else logit)
         is_label = labels[i] == int32(j)
         label_logits[i] = choose(is_label, logit, label_logits[i])
@@ -70,7 +72,7 @@ def _rescale(count: int, state: Pointer, labels: Pointer) -> bool:
 @inline
 def scan_directly(call: CallRecord, tile: Tile, formula: Traits, storage: Storage) -> bool:
     """What `_load` and `_scan` do together. If it returns False, they must."""
-    start, count, _, _, block, state, labels = tile
+    start, count, _, _, block, state, labels, flags = tile
     source, step = contiguous_run(call.input, 0, start, count), call.input.step
     if source == 0 or count % STRIP:
         return False
@@ -83,8 +85,14 @@ def scan_directly(call: CallRecord, tile: Tile, formula: Traits, storage: Storag
         for j in range(call.classes):
             x = source + j * step + i * size
             fetch_ahead(x + AHEAD * size, STRIP * size)
-            terms = advanced(block, j * call.tile_width + i)
-            strip = terms, advanced(labels, i), label_logits, sums
+            at = j * call.tile_width + i
+            strip = (
+                advanced(block, at),
+                advanced(labels, i),
+                label_logits,
+                sums,
+                advanced(flags, at),
+            )
             _exponentiate(pointer(x, storage.element), j, strip, transform, formula, storage)
         for k in range(STRIP):
             state[LABEL_LOGIT + i + k], state[OTHERS + i + k] = label_logits[k], sums[k]

@@ -49,7 +49,7 @@ def _is_large_image(problem: Problem, size: int) -> bool:
     formula, layout = problem.formula, problem.layouts["input"]
     return (
         formula.has_labels
-        and not (formula.weighs_classes or formula.planes)
+        and not (formula.weighs_classes or formula.planes or formula.picks_label)
         and problem.real.itemsize == 4
         and problem.classes <= MAX_IMAGE_CLASSES
         and size * problem.classes * problem.dtype.itemsize >= LARGE_BYTES
@@ -68,19 +68,16 @@ class CpuPlan:
             self.loop, width = own or pointwise.pointwise, TILE
         elif formula.kernel == "confusion":
             self.loop, width = confusion.confusion, TILE if classes <= MAX_CLASSES else 1
-        elif formula.kind == "pairs":
-            self.loop, width = pairs.pairs, 1
-        elif not own and (
-            formula.masks_classes
-            or formula.picks_label
-            or classes > (SHORT_ROW if along_classes else MAX_CLASSES)
+        elif not (own or formula.picks_label) and classes > (
+            SHORT_ROW if along_classes else MAX_CLASSES
         ):
-            self.loop, width = rows.rows, 1
+            self.loop, width = pairs.pairs if formula.kind == "pairs" else rows.rows, 1
         else:  # a short row alone does not fill the vectors
             is_large_image = _is_large_image(problem, size)
-            self.loop, width = own or columns.columns, tile_width(classes)
-            needs_every_slot = problem.table or formula.planes
-            compacts = formula.has_labels and not (is_large_image or needs_every_slot)
+            self.loop = own or columns.columns
+            width = TILE if formula.picks_label else tile_width(classes)
+            needs_every_slot = problem.table or formula.planes or formula.picks_label
+            compacts = not (is_large_image or needs_every_slot)
             self.flags = {"is_large_image": is_large_image, "compacts": compacts}
             self.flags["scales_by_class"] = bool(own)
         sequence = size // sequences if sequences and size else TILE
@@ -103,13 +100,17 @@ class CpuPlan:
 
     @functools.cached_property
     def compiled_count(self) -> Compiled:
+        return self.counting_loop(is_alone=False)
+
+    def counting_loop(self, is_alone: bool) -> Compiled:
+        """Unless it `is_alone`, the loop that reads the class mask anyway checks the labels."""
         problem, formula = self.problem, self.problem.formula
         return compiled(
             count.count_chunks,
             has_rows=problem.classes > 0,
             has_class_weight="class_weight" in problem.layouts,
             has_sequences=problem.reduction == "sequence_mean",
-            masks_labels=formula.masks_classes and formula.has_labels,
+            masks_labels=is_alone and formula.masks_classes and formula.has_labels,
             by_index=formula.by_index,
         )
 

@@ -177,7 +177,7 @@ def scan(
     spare, spare_weights = local_array(storage.element, TILE), local_array(float64, SPARE)
     zero, others, other_weight, below_max_sum, is_bad = real(0), 0.0, 0.0, 0.0, False
     label_weight = class_weight_of(call, label, real)
-    for start in range(0, 0 if formula.picks_label else call.classes, TILE):
+    for start in range(0, call.classes, TILE):
         count, own = min(TILE, call.classes - start), label - start
         x = logits_at(call, row, start, count, spare, formula, storage)
         out = _terms_at(terms, start if call.gradient.address else KEPT_TERMS)

@@ -21,7 +21,7 @@ from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import address_of, local_array, pointer
 from rawmask._backends.jit.kinds import Storage, Traits
 from rawmask._backends.jit.logits import logit_of, transform_of
-from rawmask._backends.jit.operands import index_of, locate, real_or, row_weight
+from rawmask._backends.jit.operands import allows, index_of, locate, real_or, row_weight
 from rawmask._backends.jit.softmax import (
     evaluate_row,
     fill_stats,
@@ -74,7 +74,7 @@ def rows(call: CallRecord, first: int, last: int, formula: Traits, storage: Stor
             weight, classes = row_weight(call, row, float64), allowed_classes(call, row, formula)
             # A backward pass finds long rows saved.
             is_saved, stored_maximum = call.is_backward and call.saved_rows, real(0)
-            if not formula.picks_label and (formula.is_soft or not is_saved):
+            if formula.is_soft or not is_saved:
                 stored_maximum = row_maximum(call, row, formula, storage)
             if formula.is_soft:
                 label = find_class(call, row, stored_maximum, formula, storage)
@@ -88,6 +88,8 @@ def rows(call: CallRecord, first: int, last: int, formula: Traits, storage: Stor
                 partial.total += weight * loss
                 if formula.by_index:
                     totals_of(call, chunk)[index_of(call, row)] += weight * loss
+                if formula.masks_classes and formula.has_labels:
+                    is_bad |= not allows(call.class_mask, locate(call.class_mask, row), label)
                 if (is_bad or not classes) and not partial.invalid:
                     partial.invalid = 1 + row
                 if call.values:
@@ -99,14 +101,7 @@ def rows(call: CallRecord, first: int, last: int, formula: Traits, storage: Stor
                     write_stats(call, row, found, is_first, formula)
                 if call.saved_rows:
                     save_row(call, row, saved)
-            if not call.gradient.address:
-                continue
-            grad_factor = real(weight * scale * real_or(call.upstream, row, 1.0))
-            grad = row_gradient(call, row, saved, grad_factor, formula)
-            if not formula.picks_label:
+            if call.gradient.address:
+                grad_factor = real(weight * scale * real_or(call.upstream, row, 1.0))
+                grad = row_gradient(call, row, saved, grad_factor, formula)
                 write_gradient(call, visit, grad, formula, storage)
-                continue
-            if not call.is_cleared:
-                clear_gradient(call, row)
-            address = locate(call.gradient, row) + label * call.gradient.step
-            pointer(address, storage.element)[0] = storage.narrow(grad.at_label)

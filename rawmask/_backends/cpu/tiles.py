@@ -61,7 +61,7 @@ def copy_strided(to: int, to_stride: int, source: int, stride: int, count: int, 
 
 
 @inline
-def _run_length(operand: Operand, position: int, limit: int) -> int:
+def run_length(operand: Operand, position: int, limit: int) -> int:
     """How many positions from here, up to `limit`, are one stride apart."""
     if operand.axes == 1:
         return limit
@@ -74,7 +74,7 @@ def contiguous_run(operand: Operand, offset: int, start: int, count: int) -> int
     """The address of these positions, plus `offset`, if they are contiguous; otherwise 0."""
     if operand.strides[operand.axes - 1] != operand.itemsize:
         return 0
-    return locate(operand, start) + offset if _run_length(operand, start, count) == count else 0
+    return locate(operand, start) + offset if run_length(operand, start, count) == count else 0
 
 
 @shared(types.void(OPERAND, int64, int64, int64, int64, int64))
@@ -82,7 +82,7 @@ def transfer(operand: Operand, offset: int, start: int, count: int, tile: int, o
     """Copy positions into `tile`, or with `out` from it."""
     size, stride, done = operand.itemsize, operand.strides[operand.axes - 1], 0
     while done < count:
-        run = _run_length(operand, start + done, count - done)
+        run = run_length(operand, start + done, count - done)
         there, here = locate(operand, start + done) + offset, tile + done * size
         if out:
             copy_strided(there, stride, here, size, run, size)

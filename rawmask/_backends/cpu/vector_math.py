@@ -1,4 +1,4 @@
-"""`exp` and `log` as branch-free polynomials, which LLVM vectorises where it cannot a call."""
+"""Elementary functions as branch-free polynomials, which LLVM vectorises where it cannot a call."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,9 +10,10 @@ from numba.extending import overload
 from rawmask._backends.cpu.intrinsics import multiply_add
 from rawmask._backends.jit import INLINED, Static, elementary, inline
 from rawmask._backends.jit.cpu_internals import processor_features
-from rawmask._backends.jit.elementary import INFINITY, NAN, ONE, TWO, ZERO, constant
+from rawmask._backends.jit.elementary import HALF, INFINITY, NAN, ONE, TWO, ZERO, constant
 from rawmask._backends.jit.intrinsics import bit_cast
 from rawmask._backends.jit.kinds import Real
+from rawmask._backends.jit.logits import tanh_and_derivative
 
 
 def _float_format(
@@ -58,6 +59,7 @@ def _float_format(
 _EXP = 1, 0.99999970719, 0.49999149531, 0.16667636195, 0.04189792930, 0.00829031468
 _ATANH = 1, 0.33333208143, 0.20010763601, 0.14000902914, 0.14005992161
 _RAISED, RAISED_BY = _float_format(float32, int32, _EXP, _ATANH, 28), constant(28 * math.log(2))
+_LN2 = math.log(2)
 FORMATS = {
     float32: _float_format(float32, int32, _EXP, _ATANH),
     # Taylor series.
@@ -133,18 +135,42 @@ def twice_atanh(s: Real, format: Static) -> Real:
 
 
 @inline
-def polynomial_log(x: Real, low_part: Real, format: Static) -> Real:
-    """log(x + low_part) as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2**n * m."""
+def _split_log(x: Real, low_part: Real, format: Static) -> tuple[Real, Real]:
+    """n and log m, as 2 atanh((m - 1) / (m + 1)), where x + low_part = 2**n * m."""
     is_subnormal = x < format.smallest
     bits = bit_cast(x * format.subnormal_scale if is_subnormal else x, format.integer)
     exponent = format.integer(bits - format.sqrt_half_bits) >> format.mantissa_bits
     m = bit_cast(format.integer(bits - (exponent << format.mantissa_bits)), format.real)
     n = format.real(format.integer(exponent - format.mantissa_bits if is_subnormal else exponent))
     s = ((m - ONE) + (low_part if n == ZERO else ZERO)) / (m + ONE)
-    value = multiply_add(n, format.ln2_low, twice_atanh(s, format))
-    value = multiply_add(n, format.ln2_high, value)
+    return n, twice_atanh(s, format)
+
+
+@inline
+def polynomial_log(x: Real, low_part: Real, format: Static) -> Real:
+    """log(x + low_part)."""
+    n, rest = _split_log(x, low_part, format)
+    value = multiply_add(n, format.ln2_high, multiply_add(n, format.ln2_low, rest))
     special = -INFINITY if x == ZERO else NAN if x < ZERO else x
     return value if (x > ZERO) & (x < INFINITY) else special
+
+
+@inline
+def polynomial_pow(x: Real, y: Real, format: Static) -> Real:
+    """For float32. The exponent is formed in float64, or a large one would cost digits."""
+    size = abs(x)
+    n, rest = _split_log(size, ZERO, format)
+    log_size = float64(n) * _LN2 + float64(rest)
+    exponent = float64(y) * (
+        log_size if (size > ZERO) & (size < INFINITY) else float64(size - ONE) * math.inf
+    )
+    high = float32(exponent)
+    low = float32(exponent - float64(high)) if abs(high) < format.limit else ZERO
+    value = full_range_exp(high, format) * (ONE + low)
+    value = ONE if (y == ZERO) | (x == ONE) | ((size == ONE) & (abs(y) == INFINITY)) else value
+    is_whole, is_odd = np.floor(y) == y, np.floor(HALF * y) != HALF * y
+    value = -value if (bit_cast(x, int32) < 0) & is_whole & is_odd else value
+    return NAN if (x < ZERO) & (size < INFINITY) & (not is_whole) else value
 
 
 MODERATE = 2.0
@@ -190,3 +216,16 @@ def _log1p(x: types.Type) -> Callable[..., Real]:
 def _log1p_of_fraction(x: types.Type) -> Callable[..., Real]:
     format = FORMATS[x]
     return lambda x: twice_atanh(x / (TWO + x), format)
+
+
+@overload(elementary.tanh, **_ON_CPU)
+def _tanh(x: types.Type) -> Callable[..., Real]:
+    return lambda x: tanh_and_derivative(x)[0]
+
+
+@overload(elementary.pow, **_ON_CPU)
+def _pow(x: types.Type, y: types.Type) -> Callable[..., Real]:
+    format = FORMATS[x]
+    if x == float64:  # there is no wider type for the exponent
+        return lambda x, y: math.pow(x, y)
+    return lambda x, y: polynomial_pow(x, y, format)

@@ -16,13 +16,14 @@ from rawmask._backends.gpu import cpp, kept_rows
 from rawmask._backends.gpu.plan import (
     COUNT,
     TILE_ROWS,
+    GpuPlan,
     Kernel,
     Pass,
     counts_in_vectors,
     is_worth_splitting,
     plan_for,
 )
-from rawmask._backends.gpu.table_plan import adding_plan, table_plan
+from rawmask._backends.gpu.table_plan import adding_plan, pointwise_plan, table_plan
 from rawmask._problem.call import Call
 from rawmask._problem.record import PARTIAL_WORDS, SCHEDULE, STATISTICS_FIELDS, WORD_OF, as_argument
 
@@ -63,10 +64,14 @@ class GpuBackend:
         allocate_saved(call, labels=False, rows=for_backward or in_two_passes)
         if problem.formula.table:
             return self._run_table(call)
-        if problem.table or problem.reduction == "none":
-            allocate_values(call)
         if with_gradient:
             allocate_gradient(call)
+        if problem.table and not problem.classes and self.has_tuned_kernels:
+            return self._run_table(
+                call, pointwise_plan(call, properties, with_gradient, _is_aligned(call))
+            )
+        if problem.table or problem.reduction == "none":
+            allocate_values(call)
         pass_: Pass = "fused" if with_gradient and not in_two_passes else "loss"
         self._run(call, device, properties, pass_, split_rows)
         if in_two_passes:
@@ -86,11 +91,13 @@ class GpuBackend:
 
     compact, take = staticmethod(kept_rows.compact), staticmethod(kept_rows.take)
 
-    def _run_table(self, call: Call, is_gradient: bool = False) -> None:
+    def _run_table(
+        self, call: Call, plan: GpuPlan | None = None, is_gradient: bool = False
+    ) -> None:
         """Each piece of a sample fills a table of its own, and a second launch adds those up."""
         device = get_device()
         properties = device.properties()
-        plan = table_plan(call, properties, is_gradient)
+        plan = plan or table_plan(call, properties, is_gradient)
         launches = [(self.compiler, plan)]
         if not is_gradient:
             allocate_table(call)
@@ -147,6 +154,10 @@ def _is_aligned(call: Call) -> bool:
     addresses = record[_INPUT] | record[_GRADIENT]
     if not call.problem.classes:
         addresses |= record[_TARGET] | record[_MASK]
+    elif not call.problem.formula.has_labels:
+        addresses |= record[_TARGET]
+    if call.problem.formula.masks_classes and any(call.problem.layouts["class_mask"].strides):
+        addresses |= record[WORD_OF["class_mask"]]
     return addresses % 16 == 0
 
 

@@ -95,21 +95,24 @@ def plan_for(
     if not problem.classes:
         return planner.pointwise()
     if problem.formula.kernel:
-        return planner.confusion()
+        return planner.confusion(has_tuned_kernels)
     if split_rows:
         return planner.split_rows(split_rows)
-    if problem.formula.kind == "pairs":
+    formula, classes, streams = problem.formula, problem.classes, planner.streams
+    is_image, is_plain = not streams[0].has_contiguous_rows, formula.has_labels
+    is_plain &= not _needs_whole_rows(problem)
+    if has_tuned_kernels and fills_a_tile and not (is_image and is_plain and not formula.planes):
+        if plan := planner.tiles(is_image):
+            return plan
+    if formula.kind == "pairs":
         return planner.pairs()
-    if not (has_tuned_kernels and problem.formula.has_labels) or _needs_whole_rows(problem):
+    if not (has_tuned_kernels and is_plain):
         return planner.rows()
-
-    classes, streams = problem.classes, planner.streams
-    if not streams[0].has_contiguous_rows:
+    if is_image:
         is_short = classes <= SERIAL_SUMS * SETTINGS["columns"]["batch"]
         return planner.columns() if is_short else planner.rows()
     if planner.row_bytes <= TILE_ROW_BYTES:
-        is_packed = aligned and all(x.is_packed(classes) for x in streams)
-        return planner.tiles() if is_packed and fills_a_tile else planner.rows()
+        return planner.rows()
     weighs_classes = problem.formula.weighs_classes and "class_weight" in problem.layouts
     if streams[1].has_contiguous_rows and problem.dtype != FLOAT64 and not weighs_classes:
         return planner.cross_entropy()
@@ -121,6 +124,23 @@ def counts_in_vectors(problem: Problem, aligned: bool) -> bool:
     if problem.classes or problem.has_sentinels or "sample_weight" in problem.layouts:
         return False
     return mask is None or (aligned and mask.dtype.itemsize == 1 and mask.holds_vectors(16))
+
+
+def holds_plain_vectors(problem: Problem) -> bool:
+    layouts = problem.layouts
+    width = 16 // problem.dtype.itemsize
+    has_factors = layouts.keys() & {"sample_weight", "weight", *PARAMETER_ARRAYS}
+    if problem.reduction == "sequence_mean" or has_factors:
+        return False
+    if (upstream := layouts.get("upstream")) and any(upstream.strides):
+        if not (problem.formula.by_index and upstream.repeats_over_vectors(width)):
+            return False
+    if mask := layouts.get("mask"):
+        is_regular = mask.holds_vectors(width) or mask.repeats_over_vectors(width)
+        if mask.dtype.itemsize != 1 or not is_regular:
+            return False
+    streams = [layouts[name] for name in ("input", "target") if name in layouts]
+    return all(x.dtype == problem.dtype and x.holds_vectors(width) for x in streams)
 
 
 def power_of_two(at_least: int) -> int:
@@ -169,26 +189,10 @@ class _Planner:
         )
 
     def pointwise(self) -> GpuPlan:
-        vectorised = self.aligned and self._holds_plain_vectors()
+        vectorised = self.aligned and holds_plain_vectors(self.problem)
         width = 16 // self.problem.dtype.itemsize if vectorised else 1
         threads = min(SETTINGS["pointwise"]["threads"], max_threads(self.problem))
         return self.plan("pointwise", threads, 2 * width * threads, vectorised=vectorised)
-
-    def _holds_plain_vectors(self) -> bool:
-        problem, layouts = self.problem, self.problem.layouts
-        width = 16 // problem.dtype.itemsize
-        has_factors = layouts.keys() & {"sample_weight", "weight", *PARAMETER_ARRAYS}
-        if problem.reduction == "sequence_mean" or has_factors:
-            return False
-        if (upstream := layouts.get("upstream")) and any(upstream.strides):
-            if not (problem.formula.by_index and upstream.repeats_over_vectors(width)):
-                return False
-        if mask := layouts.get("mask"):
-            is_regular = mask.holds_vectors(width) or mask.repeats_over_vectors(width)
-            if mask.dtype.itemsize != 1 or not is_regular:
-                return False
-        streams = [layouts[name] for name in ("input", "target") if name in layouts]
-        return all(x.dtype == problem.dtype and x.holds_vectors(width) for x in streams)
 
     def cross_entropy(self) -> GpuPlan:
         settings, vectors = SETTINGS["cross_entropy"], self.row_bytes // 16
@@ -244,14 +248,48 @@ class _Planner:
         }
         return self.plan("columns", threads, threads * pixels, threads * cache_bytes, macros)
 
-    def tiles(self) -> GpuPlan:
-        settings = SETTINGS["tiles"]
+    def _moves_in_tiles(self, name: str, is_image: bool) -> bool:
+        layout = self.problem.layouts[name]
+        if is_image:  # whose runs of pixels are whole vectors
+            return bool(layout.inner_sizes) and layout.holds_vectors(16 // layout.dtype.itemsize)
+        return layout.is_packed(self.problem.classes)
+
+    def tiles(self, is_image: bool) -> GpuPlan | None:
+        """None unless every operand with classes can move in vectors, and a tile fits."""
+        settings, layouts, formula = SETTINGS["tiles"], self.problem.layouts, self.problem.formula
+        classes, mask = self.problem.classes, layouts.get("class_mask")
+        shares_mask = mask is not None and not any(mask.strides)
+        moved = ["input", *["target"] * (not formula.has_labels)]
+        moved += ["class_mask"] * (mask is not None and not shares_mask)
+        if (
+            not (
+                self.aligned
+                and all(self._moves_in_tiles(x, is_image) for x in (*moved, "gradient"))
+            )
+            or (classes > SHORT_ROW if is_image else self.row_bytes > TILE_ROW_BYTES)
+            or (mask and mask.dtype.itemsize > 1)
+        ):
+            return None
         group = min(power_of_two(divide_up(self.row_bytes, settings["bytes_per_thread"])), WARP)
-        threads = max(settings["threads"], 8 * group)  # eight rows are a whole number of vectors
-        while threads + threads // group * self.row_bytes > self.shared_bytes:
+        group, sizes = (
+            1 if is_image else group,
+            [classes * layouts[x].dtype.itemsize for x in moved],
+        )
+        least = 16 // min(layouts[x].dtype.itemsize for x in moved)  # rows that are whole vectors
+
+        def shared_bytes(threads: int) -> int:
+            tiles = sum(round_up(threads // group * size, 16) for size in sizes)
+            return threads + tiles + classes * shares_mask
+
+        threads = max(min(settings["threads"], max_threads(self.problem)), least * group)
+        while shared_bytes(threads) > self.shared_bytes:
             threads //= 2
-        rows = threads // group
-        return self.plan("tiles", threads, rows, threads + rows * self.row_bytes, group=group)
+        if threads < max(WARP, least * group):
+            return None
+        macros = {"IMAGE": int(is_image), "SHARES_MASK": int(shares_mask)}
+        return self.plan(
+            "tiles", threads, threads // group, shared_bytes(threads), macros, group=group
+        )
 
     def rows(self) -> GpuPlan:
         classes, group = self.problem.classes, self._group()
@@ -276,15 +314,20 @@ class _Planner:
             "pairs", threads, threads // group, threads * cache_bytes, macros, 1, **fields
         )
 
-    def confusion(self) -> GpuPlan:
+    def confusion(self, has_tiles: bool) -> GpuPlan:
         classes, threads = self.problem.classes, SETTINGS["confusion"]["threads"]
         is_by_row = self.streams[0].has_contiguous_rows and "prediction" not in self.problem.layouts
         group = min(power_of_two(divide_up(classes, 4)), WARP) if is_by_row else 1
         count_bytes = 4 * classes**2 * (4 * classes**2 <= self.shared_bytes)
+        with_tile = round_up(count_bytes, 16) + threads * (1 + self.row_bytes)
+        in_tiles = has_tiles and is_by_row and self.aligned and self.streams[0].is_packed(classes)
+        in_tiles &= classes <= 2 * WARP and with_tile <= self.shared_bytes
+        group, shared_bytes = (1, with_tile) if in_tiles else (group, count_bytes)
         fields = {"group": group, "sums_on_chip": count_bytes > 0}
         # A block takes enough positions to be worth clearing and adding its own matrix.
         per_block = max(threads, count_bytes // 4) // group
-        return self.plan("confusion", threads, per_block, count_bytes, None, 1, **fields)
+        macros = {"IN_TILES": int(in_tiles)}
+        return self.plan("confusion", threads, per_block, shared_bytes, macros, 1, **fields)
 
     def _group(self) -> int:
         classes, most = self.problem.classes, max_threads(self.problem)

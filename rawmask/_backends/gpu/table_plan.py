@@ -1,16 +1,17 @@
 """How the kernels that fill a table divide their work: those of `by_axis` and of Dice."""
 
 from rawmask._arrays.device import STATIC_SHARED, Properties
-from rawmask._backends.gpu.plan import WARP, GpuPlan, Kernel, power_of_two
+from rawmask._backends.gpu.plan import WARP, GpuPlan, Kernel, holds_plain_vectors, power_of_two
 from rawmask._backends.gpu.tuning import SETTINGS
 from rawmask._backends.rounding import divide_up, round_up
 from rawmask._problem.call import Call
 from rawmask._problem.catalogue import CATALOGUE, variant
 from rawmask._problem.record import DICE_FIELDS, WORD_OF, schedule
 
-LEAST_TERMS = 32  # of each entry in a piece's table, which so takes about a byte a position
+LEAST_TERMS = 128  # of each entry in a piece's table, which so adds few bytes to each position's
 PIXEL_REALS = DICE_FIELDS + 1  # what the Dice kernel keeps of each pixel, besides its terms
 
+_RUN = WORD_OF["index_run"]
 _INDICES = variant(CATALOGUE["masked_mean"], by_index=True, float_labels=True)
 
 
@@ -43,7 +44,8 @@ def _dice(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
     most = settings["waves"] * device.multiprocessors
     chunk = round_up(max(divide_up(call.size, most), 8 * classes), pixels)
     pieces = divide_up(call.size // max(call.samples, 1), chunk)
-    macros = ("THREADS", threads), ("GROUP", group)
+    is_packed = all(problem.layouts[x].is_packed(classes) for x in ("input", "gradient"))
+    macros = ("THREADS", threads), ("GROUP", group), ("IS_PACKED", int(is_packed and group < 8))
     fields = {"group": group, "group_cache_bytes": row_bytes, "slices": slices, "chunk": chunk}
     return GpuPlan(
         Kernel("dice", problem.formula, problem.dtype, is_gradient, macros),
@@ -57,18 +59,43 @@ def _dice(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
 
 
 def _by_index(call: Call, device: Properties, is_gradient: bool) -> GpuPlan:
-    problem, samples, indices = call.problem, call.samples, call.problem.table_shape[1]
-    threads = SETTINGS["by_index"]["threads"]
-    most = SETTINGS["by_index"]["waves"] * device.multiprocessors
+    problem = call.problem
     kernel = Kernel("by_index", _INDICES, problem.real)
     if problem.formula.kernel:
         kernel = Kernel(problem.formula.kernel, problem.formula, problem.dtype, is_gradient)
-    group = min(power_of_two(call.record[WORD_OF["index_run"]]), WARP)
-    chunk = group * max(divide_up(call.size, most * threads), divide_up(LEAST_TERMS, group))
+    return _in_pieces(call, device, kernel, 1, is_gradient)
+
+
+def pointwise_plan(call: Call, device: Properties, with_gradient: bool, aligned: bool) -> GpuPlan:
+    """The C++ adds up each index's losses as it computes them."""
+    problem, width = call.problem, 16 // call.problem.dtype.itemsize
+    in_vectors = aligned and holds_plain_vectors(problem) and call.record[_RUN] % width == 0
+    macros = (("FILLS_TABLE", 1),)
+    kernel = Kernel("pointwise", problem.formula, problem.dtype, with_gradient, macros)
+    return _in_pieces(call, device, kernel, width if in_vectors else 1, False)
+
+
+def _in_pieces(
+    call: Call, device: Properties, kernel: Kernel, width: int, is_gradient: bool
+) -> GpuPlan:
+    """A thread takes `width` adjacent positions at a time."""
+    samples, indices = call.samples, call.problem.table_shape[1]
+    threads = SETTINGS["by_index"]["threads"]
+    most = SETTINGS["by_index"]["waves"] * device.multiprocessors
+    group = min(power_of_two(call.record[_RUN] // width), WARP)
+    chunk = group * max(divide_up(call.size, most * threads), divide_up(LEAST_TERMS, group), width)
     pieces = divide_up(call.size // max(samples * indices, 1), chunk)
-    blocks = divide_up(call.size if is_gradient else samples * pieces * indices * group, threads)
-    plan = schedule(pieces=pieces, chunk=chunk, group=group, **_fields(call, is_gradient))
-    return GpuPlan(kernel, threads, 0, 0, min(blocks, most) or 1, pieces, plan)
+    blocks = min(divide_up(samples * pieces * indices * group, threads), most) or 1
+    fields = _fields(call, is_gradient) | {"vectorised": width > 1}
+    return GpuPlan(
+        kernel,
+        threads,
+        0,
+        0,
+        blocks,
+        pieces,
+        schedule(pieces=pieces, chunk=chunk, group=group, **fields),
+    )
 
 
 def adding_plan(call: Call, device: Properties, pieces: int) -> GpuPlan:

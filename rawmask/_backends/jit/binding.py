@@ -57,6 +57,7 @@ def bind(formula: Variant) -> Static:
         folds_derivatives=bool(formula.transform)
         and not (formula.weighs_classes or formula.planes),
         teacher=_TRANSFORMS[formula.teacher_transform],
+        is_pair=formula.kind == "pairs",
         is_cosine=formula.pairing == COSINE,
         is_mixture=formula.pairing == JENSEN_SHANNON,
         **traits,

@@ -42,5 +42,13 @@ def log1p_of_fraction(x: Real) -> Real:
     return math.log1p(x)
 
 
+def tanh(x: Real) -> Real:
+    return math.tanh(x)
+
+
+def pow(x: Real, y: Real) -> Real:
+    return math.pow(x, y)
+
+
 def float16_value(bits: int) -> Real:
     return float(np.uint16(bits).view(np.float16))

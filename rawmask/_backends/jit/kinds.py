@@ -20,6 +20,7 @@ class Traits(Variant):
 
     function: Callable[..., tuple[Real, ...]]
     is_builtin: bool
+    is_pair: bool
     is_cosine: bool
     is_mixture: bool
     transforms: bool

@@ -25,7 +25,7 @@ def teachers_transform(call: CallRecord, real: RealType) -> Transform:
 
 
 @inline
-def _tanh(y: Real) -> tuple[Real, Real]:
+def tanh_and_derivative(y: Real) -> tuple[Real, Real]:
     """With its derivative, which `1 - tanh**2` would lose where the tangent saturates."""
     real, small = type(y), exp_nonpositive(-TWO * abs(y))
     share, square = ONE / (ONE + small), y * y
@@ -44,5 +44,5 @@ def logit_of(stored: Real, transform: Transform, formula: Traits) -> tuple[Real,
     inner, outer = transform
     if formula.transform == SCALED:
         return inner * stored, inner
-    tangent, derivative = _tanh(inner * stored)
+    tangent, derivative = tanh_and_derivative(inner * stored)
     return stored if stored == -INFINITY else outer * tangent, outer * inner * derivative

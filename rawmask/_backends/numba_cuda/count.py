@@ -96,6 +96,7 @@ def count(call: CallRecord, formula: Traits, storage: Storage, gradient: bool) -
     while splits_sequences and sequence < sequences:
         weight = 0.0
         for i in range(pieces):
+            keep_rolled()
             weight += piece_weights[sequence * pieces + i]
         own = plus(own, Sums(0.0, _close_sequence(call, sequence, weight), 0, 0))
         sequence += cuda.blockDim.x

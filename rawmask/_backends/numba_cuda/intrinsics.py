@@ -1,5 +1,6 @@
 """All that these kernels need from below Numba's language, in one place."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -134,6 +135,16 @@ def _log(x: types.Type) -> Callable[..., Real]:
 @overload(elementary.log1p, **_INLINED)
 def _log1p(x: types.Type) -> Callable[..., Real]:
     return (lambda x: libdevice.log1pf(x)) if x == f32 else (lambda x: libdevice.log1p(x))
+
+
+@overload(elementary.tanh, **_INLINED)
+def _tanh(x: types.Type) -> Callable[..., Real]:
+    return lambda x: math.tanh(x)
+
+
+@overload(elementary.pow, **_INLINED)
+def _pow(x: types.Type, y: types.Type) -> Callable[..., Real]:
+    return lambda x, y: math.pow(x, y)
 
 
 @overload(elementary.float16_value, **_INLINED)
