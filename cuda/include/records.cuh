@@ -84,7 +84,7 @@ struct TableOptions {
 
 struct Schedule {
   i64 is_backward, is_counted, samples, pieces, chunk, counting_chunk;
-  i64 tile_width, scratch, is_cleared;
+  i64 tile_width, scratch, is_cleared, counts_in_loop;
   i64 counting_pieces, counts_in_vectors, group, piece_length;
   i64 group_cache_bytes, thread_cache_bytes, vectorised, slices, sums_on_chip;
 };

@@ -150,6 +150,7 @@ class Schedule:
     tile_width: int  # positions in a tile of the columns loop
     scratch: Address  # this thread's scratch memory
     is_cleared: int  # the gradient holds zeros already
+    counts_in_loop: int  # no counting pass has gone first
     # On a GPU only.
     counting_pieces: int  # that a sequence is split into
     counts_in_vectors: int  # only a byte mask can drop a position, and it is aligned

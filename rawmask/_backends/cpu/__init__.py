@@ -11,10 +11,11 @@ from rawmask._backends.cpu.compiler import Compiled, compiled
 from rawmask._backends.cpu.plan import Chunks, CpuPlan, plan_for
 from rawmask._backends.cpu.storage import STORAGES
 from rawmask._problem.call import Call
-from rawmask._problem.record import SCHEDULE, WORD_OF
+from rawmask._problem.record import COUNT, SCHEDULE, WEIGHT, WORD_OF
 
 _ONE_WORD = array.array("q", [0])  # such an array is quicker to make than NumPy's
-_PARTIALS = WORD_OF["partials"]
+_PARTIALS, _COUNTS_IN_LOOP = WORD_OF["partials"], WORD_OF["counts_in_loop"]
+_WEIGHTS = {"sample_weight", "class_weight"}
 _VALUE, _SUMMARY, _GRADIENT = (WORD_OF[name] for name in ("value", "summary", "gradient"))
 
 
@@ -36,8 +37,11 @@ class CpuBackend:
             allocate_values(call)
         has_callers_gradient = "gradient" in arrays
         plan = _start(call, with_gradient)
-        bad = 0 if call.is_counted else _count(call, plan)
-        if not bad and ("class_weight" in arrays or "denominator" in arrays or call.problem.table):
+        has_factors = "class_weight" in arrays or "denominator" in arrays or call.problem.table
+        needs_count = with_gradient or (for_backward and "labels" in arrays)
+        record[_COUNTS_IN_LOOP] = counts_later = plan.loop_can_count and not needs_count
+        bad = 0 if call.is_counted or counts_later else _count(call, plan)
+        if has_factors and not (bad or counts_later):
             bad_data.check_factors(call, formula.loss)
         is_unsure = (
             formula.has_domain or formula.is_soft or formula.masks_classes or formula.has_weight
@@ -49,6 +53,8 @@ class CpuBackend:
             record[_GRADIENT] = gradient
         if bad := bad or _loop_and_finish(call, plan):
             raise bad_data.explain(call, bad - 1, formula.loss)
+        if has_factors and counts_later:
+            bad_data.check_factors(call, formula.loss)
         _conclude_table(call)
 
     def backward(self, call: Call) -> None:
@@ -88,6 +94,8 @@ def _run(call: Call, loop: Compiled, chunks: Chunks, fills_table: bool) -> None:
         pieces = pieces.reshape(len(sums), len(pieces) // len(sums), *sums.shape[1:])
         with np.errstate(invalid="ignore"):
             sums += pieces.sum(axis=1)
+        if call.problem.formula.by_index and not call.arrays.keys() & _WEIGHTS:
+            sums[:, WEIGHT] = sums[:, COUNT]
 
 
 def _conclude_table(call: Call) -> None:

@@ -4,10 +4,12 @@ from numba import float64
 
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.jit import inline
-from rawmask._backends.jit.intrinsics import advanced, pointer, quotient
+from rawmask._backends.jit.intrinsics import advanced, local_array, pointer, quotient
 from rawmask._backends.jit.kinds import Pointer
 from rawmask._backends.jit.operands import index_of
 from rawmask._problem.record import INDEX_FIELDS, TOTAL, CallRecord
+
+FOLDED, _STRIP_ROOM = 128, 256
 
 
 @inline
@@ -27,15 +29,42 @@ def has_one_index(call: CallRecord, start: int, count: int) -> bool:
 
 
 @inline
+def _add_in_turn(call: CallRecord, sums: Pointer, index: int, count: int, terms: Pointer) -> None:
+    """Each term has the next index, so the vectors run across the indices."""
+    done = 0
+    while done < count:
+        run = min(count - done, call.indices - index)
+        for i in range(run):
+            sums[index + i] += terms[done + i]
+        index, done = 0, done + run
+
+
+@inline
+def _add_along_last_axis(
+    call: CallRecord, sums: Pointer, index: int, count: int, terms: Pointer
+) -> None:
+    """A few indices would not fill the vectors. So the tile is first folded into a short strip."""
+    if call.indices >= FOLDED:
+        _add_in_turn(call, sums, index, count, terms)
+        return
+    strip, period = local_array(float64, _STRIP_ROOM), call.indices
+    while period < FOLDED:
+        period *= 2
+    period = min(period, count)
+    fill(strip, period, 0.0)
+    for done in range(0, count, period):
+        for i in range(min(period, count - done)):
+            strip[i] += terms[done + i]
+    _add_in_turn(call, sums, index, period, strip)
+
+
+@inline
 def add_by_index(call: CallRecord, sums: Pointer, start: int, count: int, terms: Pointer) -> None:
     index, done, run = index_of(call, start), 0, _left_in_run(call, start)
+    if call.index_run == 1:
+        _add_along_last_axis(call, sums, index, count, terms)
+        return
     while done < count:
-        if call.index_run == 1:  # the last axis: the vectors run across the indices
-            run = min(count - done, call.indices - index)
-            for i in range(run):
-                sums[index + i] += terms[done + i]
-            index, done = 0, done + run
-            continue
         total = 0.0
         for i in range(done, min(done + run, count)):
             total = add_in_any_order(total, float64(terms[i]))
@@ -66,11 +95,18 @@ def spread_by_index(
     """Give each position its index's value."""
     index, done, run = index_of(call, start), 0, _left_in_run(call, start)
     while done < count:
-        if call.index_run == 1:
-            run = min(count - done, call.indices - index)
+        if call.index_run == 1 and done < call.indices:
+            run = min(count, call.indices) - done
+            run = min(run, call.indices - index)
             for i in range(run):
                 out[done + i] = values[index + i]
             index, done = 0, done + run
+            continue
+        if call.index_run == 1:  # it repeats from here on
+            run = min(done, count - done)
+            for i in range(run):
+                out[done + i] = out[i]
+            done += run
             continue
         fill(advanced(out, done), min(run, count - done), values[index])
         index, done, run = index + 1 if index + 1 < call.indices else 0, done + run, call.index_run

@@ -11,6 +11,7 @@ from rawmask._backends.cpu.transposition import (
     GROUP,
     GROUP_BYTES,
     PITCH,
+    group_of,
     is_packed,
     line_at,
     read_line,
@@ -22,7 +23,7 @@ from rawmask._backends.jit.kinds import Pointer, Real, Storage, Traits
 from rawmask._backends.jit.operands import locate
 from rawmask._problem.record import CallRecord, Operand
 
-BLOCK = 2**16  # reals
+BLOCK, TURNED = 2**16, 5 * 2**10  # reals
 # From a class's line in the block to its transform's derivatives, and to `term * below_max`.
 DERIVATIVES, MOMENTS = BLOCK + 48, 2 * (BLOCK + 48)
 STRIP = 64  # slots between requests for memory
@@ -63,9 +64,12 @@ class Tile(NamedTuple):
     flags: Pointer  # as many bytes as the block has reals: 0 where the class mask excludes
 
 
-def tile_width(classes: int) -> int:
-    """An odd number of strips: lines a power of two apart would compete for the same cache sets."""
-    strips = min(TILE, BLOCK // 2 // classes) // STRIP
+def tile_width(classes: int, along_classes: bool) -> int:
+    """An odd number of strips: lines a power of two apart would compete for the same cache sets.
+
+    An image wants long runs of each class. Rows are turned in the nearest cache.
+    """
+    strips = min(TILE, (TURNED if along_classes else BLOCK // 2) // classes) // STRIP
     return STRIP * max(strips - 1 | 1, 1)
 
 
@@ -125,7 +129,7 @@ def target_line(call: CallRecord, j: int, tile: Tile, storage: Storage) -> Point
 def gradient_line(call: CallRecord, j: int, tile: Tile, storage: Storage) -> Pointer:
     """Where to write class j of each slot. `store_line` must follow."""
     direct = contiguous_run(call.gradient, j * call.gradient.step, tile.start, tile.length)
-    spare = line_at(address_of(tile.flags) + _LINES, j, storage.size)
+    spare = line_at(address_of(tile.flags) + _LINES, j, call.classes, storage.size)
     return pointer(direct if direct else spare, storage.element)
 
 
@@ -133,9 +137,12 @@ def gradient_line(call: CallRecord, j: int, tile: Tile, storage: Storage) -> Poi
 def store_line(call: CallRecord, j: int, tile: Tile, line: Pointer) -> None:
     out, lines = call.gradient, address_of(tile.flags) + _LINES
     if tile.is_transposed:
-        if j & (GROUP - 1) == GROUP - 1 or j == call.classes - 1:
-            transpose_group(out, tile.start, tile.places, tile.length, j - (GROUP - 1), lines, True)
-    elif address_of(line) == line_at(lines, j, out.itemsize):
+        last = group_of(call.classes) - 1
+        if j & last == last or j == call.classes - 1:
+            transpose_group(
+                out, tile.start, tile.places, tile.length, j - last, call.classes, lines, True
+            )
+    elif address_of(line) == line_at(lines, j, call.classes, out.itemsize):
         transfer(out, j * out.step, tile.start, tile.length, address_of(line), True)
 
 

@@ -30,26 +30,28 @@ from rawmask._backends.cpu.column_tiles import (
     first_tile,
     tile_at,
 )
-from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
+from rawmask._backends.cpu.count import count_rows
+from rawmask._backends.cpu.intrinsics import add_in_any_order, choose, copy_bytes, fill
 from rawmask._backends.cpu.selection import is_weighted, weigh
-from rawmask._backends.cpu.tiles import TILE, read_float64
+from rawmask._backends.cpu.tiles import TILE, gather, read_float64, to_float64
 from rawmask._backends.cpu.transposition import GROUP
 from rawmask._backends.jit import inline, interleaved, pairs
-from rawmask._backends.jit.intrinsics import advanced, local_array, pointer
-from rawmask._backends.jit.kinds import Pointer, RealType, Storage, Traits
+from rawmask._backends.jit.intrinsics import address_of, advanced, local_array, pointer
+from rawmask._backends.jit.kinds import Pointer, Storage, Traits
 from rawmask._backends.jit.operands import class_weight_of, locate, real_or
 from rawmask._backends.jit.softmax import (
     Saved,
     Statistics,
     evaluate_row,
-    fill_stats,
     nothing_saved,
-    row_gradient,
     save_row,
-    write_stats,
+    stats_gradient,
+    stats_of,
 )
 from rawmask._backends.jit.summary import gradient_scale, partial_at
 from rawmask._problem.record import CallRecord
+
+_PLANES_ROOM = 4 * TILE
 
 
 @inline
@@ -140,24 +142,42 @@ def _weigh_results(tile: Tile, weights: Pointer, grad_factors: Pointer, scale: f
     return total
 
 
+@interleaved
+def _write_stats(call: CallRecord, tile: Tile, formula: Traits) -> None:
+    """The further planes of STATS."""
+    state, labels, count = tile.state, tile.labels, min(tile.length, TILE)
+    real = type(state[0])
+    planes = local_array(real, _PLANES_ROOM)
+    for i in range(count):
+        found = stats_of(_statistics(state, i), state[FIRST_MAXIMUM + i] == labels[i], formula)
+        for plane in range(4):
+            planes[plane * TILE + i] = choose(labels[i] >= 0, found[plane], 0)
+    for plane in range(4):
+        out = advanced(pointer(call.values, real), (1 + plane) * call.positions + tile.start)
+        for i in range(count):
+            out[i] = planes[plane * TILE + i]
+
+
 @inline
-def _finish_stats(
-    call: CallRecord, tile: Tile, grad_factors: Pointer, formula: Traits, real: RealType
-) -> None:
+def _finish_stats(call: CallRecord, tile: Tile, grad_factors: Pointer, formula: Traits) -> None:
     """What `_weigh_results` does for a loss, with the further values and upstreams of STATS."""
-    state = tile.state
-    for i in range(tile.length):
-        row, is_kept = tile.start + i, tile.labels[i] >= 0
-        if not is_kept:
-            state[LOSS + i] = 0
-        if call.values and is_kept:
-            is_first = state[FIRST_MAXIMUM + i] == tile.labels[i]
-            write_stats(call, row, _statistics(state, i), is_first, formula)
-        elif call.values:
-            fill_stats(call, row, real(0))
-        if call.gradient.address:
-            grad = row_gradient(call, row, _saved(state, i), real(grad_factors[i]), formula)
-            _, state[PER_TERM + i], _, state[AT_LABEL + i], state[PER_MOMENT + i] = grad
+    state, count, upstream = tile.state, min(tile.length, TILE), call.upstream
+    for i in range(count):
+        state[LOSS + i] = choose(tile.labels[i] >= 0, state[LOSS + i], 0)
+    if call.values:
+        _write_stats(call, tile, formula)
+    if not call.gradient.address:
+        return
+    real, spare = type(state[0]), local_array(float64, TILE)
+    of_entropy, of_sum = local_array(float64, TILE), local_array(float64, TILE)
+    for plane, out in ((1, of_entropy), (2, of_sum)):
+        to_float64(
+            upstream, gather(upstream, plane * upstream.step, tile.start, count, spare), count, out
+        )
+    for i in range(count):
+        upstreams = real(grad_factors[i]), real(of_entropy[i]), real(of_sum[i])
+        grad = stats_gradient(_saved(state, i), upstreams)
+        _, state[PER_TERM + i], _, state[AT_LABEL + i], state[PER_MOMENT + i] = grad
 
 
 @inline
@@ -211,12 +231,15 @@ def columns(call: CallRecord, first: int, last: int, formula: Traits, storage: S
 
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
-        partial.total, partial.invalid = 0.0, 0
+        partial.total, partial.weight, partial.count, partial.invalid = 0.0, 0.0, 0, 0
         end = min((chunk + 1) * call.chunk, call.positions)
         for start in range(chunk * call.chunk, end, call.tile_width):
             count, kept = min(call.tile_width, end - start), int32(0)
+            if formula.picks_label and call.counts_in_loop:
+                count_rows(call, chunk, start, count, labels, formula)
+            else:
+                copy_bytes(address_of(labels), call.labels + 4 * start, 4 * count)
             for i in range(count):
-                labels[i] = pointer(call.labels, int32)[start + i]
                 kept = int32(kept + (labels[i] >= 0))
             if call.sample_weight.address:
                 read_float64(call.sample_weight, start, count, weights)
@@ -232,7 +255,7 @@ def columns(call: CallRecord, first: int, last: int, formula: Traits, storage: S
                 _save_rows(call, tile, formula)
             total = 0.0
             if formula.has_entropy:
-                _finish_stats(call, tile, grad_factors, formula, real)
+                _finish_stats(call, tile, grad_factors, formula)
             else:
                 total = _weigh_results(tile, weights, grad_factors, scale)
             partial.total += total

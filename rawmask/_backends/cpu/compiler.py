@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,6 +39,20 @@ def shared(signature: object) -> Callable[[Function], Function]:
 
 
 @functools.cache
+def _symbols_reached(function: Any) -> set[str]:
+    """The shared helpers that it may call, so that no other is compiled for it."""
+    if isinstance(function, types.ExternalFunction):
+        helper = _unlinked.get(function.symbol)
+        return {function.symbol} | _symbols_reached(helper[0]) if helper else set()
+    names, scope = function.__code__.co_names, function.__globals__
+    modules = [vars(x) for name in names if inspect.ismodule(x := scope.get(name))]
+    used = [found.get(name) for found in (scope, *modules) for name in names]
+    ours = [x for x in used if inspect.isfunction(x) and x.__module__.startswith(__package__)]
+    shared = [x for x in used if isinstance(x, types.ExternalFunction)]
+    return set().union(*(_symbols_reached(x) for x in ours + shared if x is not function))
+
+
+@functools.cache
 def compiled(
     loop: Callable[..., Any],
     formula: Variant | None = None,
@@ -59,7 +74,7 @@ def compiled(
     # Numba names cache files and symbols after this, so it must differ between kernels.
     entry.__qualname__ = f"{loop.__name__}_{bound.__name__}_{storage.__name__}"
     with cpu_internals.compiler_lock, _without_cycle_collector():
-        for symbol in list(_unlinked):
+        for symbol in [x for x in _unlinked if x in _symbols_reached(loop)]:
             cpu_internals.link(symbol, *_unlinked[symbol], _announce)
             del _unlinked[symbol]
         try:

@@ -2,6 +2,7 @@
 
 from numba import float64, int32, int64
 
+from rawmask._backends.cpu.count import count_rows
 from rawmask._backends.cpu.intrinsics import choose, fill, larger
 from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.tiles import PART, TILE, fetch_ahead, read_float64
@@ -25,16 +26,16 @@ def _across_rows(call: CallRecord, start: int, count: int, out: Pointer, storage
     is_transposed = is_packed(call.input, call.classes) and min(count, call.classes) >= GROUP
     for i in range(count if is_transposed else 0):
         places[i] = i
-    rows, lines = (start, count, is_transposed, places), call.scratch + 8 * OWN_CLASSES**2
+    rows, lines = (start, count, is_transposed, places), call.scratch + 8 * (OWN_CLASSES**2 + 8)
     fill(best, count, -INFINITY)
     fill(out, count, 0)
     for j in range(call.classes):
         logits = pointer(read_line(call.input, j, call.classes, rows, lines), storage.element)
         following = first + (j + 1) * step if j + 1 < call.classes else first + TILE * storage.size
-        if is_transposed:  # a slice of the next tile
-            following = first + (call.classes + j) * TILE * storage.size
         for part in range(0, count, PART):
-            fetch_ahead(following + part * storage.size, PART * storage.size)
+            fetch_ahead(
+                following + part * storage.size, 0 if is_transposed else PART * storage.size
+            )
             for i in range(part, min(part + PART, count)):
                 x, top = storage.widen(logits[i]), best[i]  # a NaN stays on top: none is greater
                 out[i] = choose(x != x, int32(BAD), choose(x > top, int32(j), out[i]))
@@ -54,7 +55,9 @@ def _along_row(call: CallRecord, row: int, storage: Storage) -> int:
 
 
 @inline
-def _predict(call: CallRecord, start: int, count: int, out: Pointer, storage: Storage) -> None:
+def _predict(
+    call: CallRecord, start: int, count: int, labels: Pointer, out: Pointer, storage: Storage
+) -> None:
     """BAD for a row with a NaN, and for a given prediction that is out of range."""
     if call.prediction.address:
         given = local_array(float64, TILE)
@@ -63,33 +66,36 @@ def _predict(call: CallRecord, start: int, count: int, out: Pointer, storage: St
             out[i] = given[i] if (given[i] >= 0) & (given[i] < call.classes) else BAD
     elif call.input.step == storage.size and call.classes > SHORT_ROW:
         for i in range(count):
-            if pointer(call.labels, int32)[start + i] >= 0:
-                out[i] = _along_row(call, start + i, storage)
+            out[i] = _along_row(call, start + i, storage) if labels[i] >= 0 else 0
     else:
         _across_rows(call, start, count, out, storage)
 
 
 @inline
 def confusion(call: CallRecord, first: int, last: int, formula: Traits, storage: Storage) -> None:
-    n, matrix, own = call.classes, pointer(call.matrix, int64), scratch(call, int64, 0)
-    predictions, entries = local_array(int32, TILE), n * n if n <= OWN_CLASSES else 0
-    fill(own, entries, 0)
+    n, matrix, own = int32(call.classes), pointer(call.matrix, int64), scratch(call, int64, 0)
+    labels, cells = local_array(int32, TILE), local_array(int32, TILE)
+    entries = n * n if n <= OWN_CLASSES else 0
+    fill(own, entries + 1, 0)
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
-        partial.total, partial.invalid = 0.0, 0
+        partial.total, partial.weight, partial.count, partial.invalid = 0.0, 0.0, 0, 0
         end = min((chunk + 1) * call.chunk, call.positions)
-        for start in range(chunk * call.chunk, end, TILE):
-            count, labels = min(TILE, end - start), advanced(pointer(call.labels, int32), start)
-            _predict(call, start, count, predictions, storage)
-            for i in range(count):
-                if labels[i] < 0:
-                    continue
-                if predictions[i] == BAD:
-                    partial.invalid = partial.invalid or 1 + start + i
-                elif entries:
-                    own[labels[i] * n + predictions[i]] += 1
-                else:
-                    atomic_add(advanced(matrix, labels[i] * n + predictions[i]), 1)
+        for start in range(chunk * call.chunk, end, call.tile_width):
+            count, bad = min(call.tile_width, end - start), int32(TILE)
+            count_rows(call, chunk, start, count, labels, formula)
+            _predict(call, start, count, labels, cells, storage)
+            for i in range(count):  # a cell past the matrix takes the rest, without a branch
+                is_kept, is_bad = labels[i] >= 0, cells[i] == BAD
+                bad = min(bad, int32(i if is_kept & is_bad else TILE))
+                cells[i] = labels[i] * n + cells[i] if is_kept & (not is_bad) else n * n
+            if bad < TILE and not 0 < partial.invalid <= start + bad:
+                partial.invalid = 1 + start + bad
+            for i in range(count if entries else 0):
+                own[cells[i]] += 1
+            for i in range(0 if entries else count):
+                if cells[i] < n * n:
+                    atomic_add(advanced(matrix, cells[i]), 1)
     for i in range(entries):
         if own[i]:
             atomic_add(advanced(matrix, i), own[i])

@@ -67,7 +67,10 @@ class CpuPlan:
         if not classes:
             self.loop, width = own or pointwise.pointwise, TILE
         elif formula.kernel == "confusion":
-            self.loop, width = confusion.confusion, TILE if classes <= MAX_CLASSES else 1
+            self.loop, width = (
+                confusion.confusion,
+                tile_width(classes, True) if along_classes else TILE,
+            )
         elif not (own or formula.picks_label) and classes > (
             SHORT_ROW if along_classes else MAX_CLASSES
         ):
@@ -75,11 +78,14 @@ class CpuPlan:
         else:  # a short row alone does not fill the vectors
             is_large_image = _is_large_image(problem, size)
             self.loop = own or columns.columns
-            width = TILE if formula.picks_label else tile_width(classes)
+            width = TILE if formula.picks_label else tile_width(classes, along_classes)
             needs_every_slot = problem.table or formula.planes or formula.picks_label
             compacts = not (is_large_image or needs_every_slot)
             self.flags = {"is_large_image": is_large_image, "compacts": compacts}
             self.flags["scales_by_class"] = bool(own)
+        # Only a gradient needs the count first. These loops are short enough to notice that pass.
+        is_short = self.loop in (pointwise.pointwise, confusion.confusion) or formula.picks_label
+        self.loop_can_count = is_short and problem.reduction != "sequence_mean"
         sequence = size // sequences if sequences and size else TILE
         least = TERMS_PER_ENTRY * problem.table_shape[1] if problem.table else 0
         self.counting = Chunks.of(size, 1, sequence, least)
@@ -108,7 +114,6 @@ class CpuPlan:
         return compiled(
             count.count_chunks,
             has_rows=problem.classes > 0,
-            has_class_weight="class_weight" in problem.layouts,
             has_sequences=problem.reduction == "sequence_mean",
             masks_labels=is_alone and formula.masks_classes and formula.has_labels,
             by_index=formula.by_index,

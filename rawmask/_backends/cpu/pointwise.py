@@ -3,6 +3,7 @@
 from numba import float64, int32, uint8
 
 from rawmask._backends.cpu.by_index import add_tile, has_one_index, totals_of
+from rawmask._backends.cpu.count import count_tile
 from rawmask._backends.cpu.intrinsics import add_in_any_order, fill
 from rawmask._backends.cpu.selection import is_weighted, select, weigh
 from rawmask._backends.cpu.tiles import (
@@ -124,7 +125,7 @@ def pointwise(call: CallRecord, first: int, last: int, formula: Traits, storage:
 
     for chunk in range(first, last):
         partial = partial_at(call, chunk)
-        partial.total, partial.invalid = 0.0, 0
+        partial.total, partial.weight, partial.count, partial.invalid = 0.0, 0.0, 0, 0
         end = min((chunk + 1) * call.chunk, call.positions)
         for start in range(chunk * call.chunk, end, TILE):
             count = min(TILE, end - start)
@@ -134,7 +135,10 @@ def pointwise(call: CallRecord, first: int, last: int, formula: Traits, storage:
             losses = spare_losses if formula.second_gradient else values
             if call.gradient.address:
                 gradients = pointer(call.gradient.address + start * storage.size, element)
-            if select(call, start, count, states, weights) == 0:
+            kept = select(call, start, count, states, weights)
+            if call.counts_in_loop:
+                count_tile(call, chunk, (start, count, kept), states, weights, formula)
+            if kept == 0:
                 fill(values, count, 0)
                 fill(gradients, count, 0)
                 continue
@@ -183,5 +187,5 @@ def pointwise(call: CallRecord, first: int, last: int, formula: Traits, storage:
                 add_tile(call, totals_of(call, chunk), start, count, losses, total)
             if formula.has_domain:
                 bad = min(bad, first_outside_domain(formula, storage, count, tile))
-            if bad < TILE and not partial.invalid:
+            if bad < TILE and not 0 < partial.invalid <= start + bad:
                 partial.invalid = 1 + start + bad

@@ -3,7 +3,7 @@
 from numba import int32, int64, types, uint8, uint16, uint32, uint64
 
 from rawmask._backends.cpu.compiler import shared
-from rawmask._backends.cpu.intrinsics import transpose_square
+from rawmask._backends.cpu.intrinsics import prefetch, transpose_square
 from rawmask._backends.cpu.tiles import TILE, gather
 from rawmask._backends.jit import inline
 from rawmask._backends.jit.intrinsics import OPERAND, pointer
@@ -11,7 +11,7 @@ from rawmask._backends.jit.kinds import Element, Pointer
 from rawmask._backends.jit.operands import locate
 from rawmask._problem.record import Operand
 
-GROUP = 4
+GROUP, LONG_ROW = 4, 128
 PITCH = TILE + 48  # lines a power of two apart would compete for the same cache sets
 GROUP_BYTES = GROUP * PITCH * 8
 
@@ -24,44 +24,74 @@ def is_packed(operand: Operand, classes: int) -> bool:
 
 
 @inline
-def line_at(lines: int, j: int, size: int) -> int:
-    """Any GROUP classes in a row have a line each."""
-    return lines + (j & (GROUP - 1)) * PITCH * size
+def group_of(classes: int) -> int:
+    """The classes that turn together. In long rows that is a cache line, which would not stay."""
+    return GROUP if classes < LONG_ROW else 4 * GROUP
+
+
+@inline
+def line_at(lines: int, j: int, classes: int, size: int) -> int:
+    """Any group of classes in a row have a line each. A tile of long rows is narrow."""
+    pitch = PITCH if classes < LONG_ROW else PITCH // 4
+    return lines + (j & (group_of(classes) - 1)) * pitch * size
 
 
 @inline
 def _squares(
-    rows: tuple[int, int], places: Pointer, count: int, lines: tuple[int, ...], out: int, x: Element
+    rows: tuple[int, ...],
+    places: Pointer,
+    classes: int,
+    lines: int,
+    out: int,
+    size: int,
+    x: Element,
 ) -> None:
-    (base, stride), (a, b, c, d, size) = rows, lines
-    for square in range(0, count, GROUP):
-        i = min(square, count - GROUP)  # the last square overlaps the one before it
-        there = (
-            base + places[i] * stride,
-            base + places[i + 1] * stride,
-            base + places[i + 2] * stride,
-            base + places[i + 3] * stride,
-        )
-        here = a + i * size, b + i * size, c + i * size, d + i * size
-        transpose_square(there if out else here, here if out else there, pointer(0, x))
+    (base, stride, count, first, ahead), like = rows, pointer(0, x)
+    for part in range(0, count, count if classes < LONG_ROW else GROUP):
+        for j in range(first, first + group_of(classes), GROUP):
+            a, b = line_at(lines, j, classes, size), line_at(lines, j + 1, classes, size)
+            c, d = line_at(lines, j + 2, classes, size), line_at(lines, j + 3, classes, size)
+            start = base + j * size
+            for square in range(part, count if classes < LONG_ROW else part + 1, GROUP):
+                i = min(square, count - GROUP)  # the last square overlaps the one before it
+                there = (
+                    start + places[i] * stride,
+                    start + places[i + 1] * stride,
+                    start + places[i + 2] * stride,
+                    start + places[i + 3] * stride,
+                )
+                here = a + i * size, b + i * size, c + i * size, d + i * size
+                transpose_square(there if out else here, here if out else there, like)
+                prefetch(ahead)
+                ahead += GROUP * GROUP * size
 
 
-@shared(types.void(OPERAND, int64, types.CPointer(int32), int64, int64, int64, int64))
+@shared(types.void(OPERAND, int64, types.CPointer(int32), int64, int64, int64, int64, int64))
 def transpose_group(
-    operand: Operand, start: int, places: Pointer, count: int, j: int, lines: int, out: int
+    operand: Operand,
+    start: int,
+    places: Pointer,
+    count: int,
+    j: int,
+    classes: int,
+    lines: int,
+    out: int,
 ) -> None:
-    """Copy classes `j` to `j + 3` of four or more rows `start + places` into `lines`, or back."""
-    size, rows = operand.itemsize, (locate(operand, start) + j * operand.step, operand.strides[0])
-    a, b = line_at(lines, j, size), line_at(lines, j + 1, size)
-    c, d = line_at(lines, j + 2, size), line_at(lines, j + 3, size)
+    """Copy a group of classes, from `j` on, of four or more rows into `lines`, or back.
+
+    Meanwhile it asks for as many bytes of the next tile.
+    """
+    size, base, stride = operand.itemsize, locate(operand, start), operand.strides[0]
+    length = places[count - 1] + 1
+    rows = base, stride, count, j, base + length * (stride + j * size)
     if size == 4:
-        _squares(rows, places, count, (a, b, c, d, 4), out, uint32)
+        _squares(rows, places, classes, lines, out, 4, uint32)
     elif size == 2:
-        _squares(rows, places, count, (a, b, c, d, 2), out, uint16)
+        _squares(rows, places, classes, lines, out, 2, uint16)
     elif size == 1:
-        _squares(rows, places, count, (a, b, c, d, 1), out, uint8)
+        _squares(rows, places, classes, lines, out, 1, uint8)
     else:
-        _squares(rows, places, count, (a, b, c, d, 8), out, uint64)
+        _squares(rows, places, classes, lines, out, 8, uint64)
 
 
 @inline
@@ -72,6 +102,7 @@ def read_line(
     start, count, is_transposed, places = rows
     if not (is_transposed and operand.strides[0]):
         return gather(operand, j * operand.step, start, count, pointer(lines, uint8))
-    if j & (GROUP - 1) == 0:
-        transpose_group(operand, start, places, count, min(j, classes - GROUP), lines, False)
-    return line_at(lines, j, operand.itemsize)
+    if j & (group_of(classes) - 1) == 0:
+        first = min(j, classes - group_of(classes))
+        transpose_group(operand, start, places, count, first, classes, lines, False)
+    return line_at(lines, j, classes, operand.itemsize)

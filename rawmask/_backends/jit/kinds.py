@@ -31,7 +31,6 @@ class Traits(Variant):
     compacts: bool  # a tile's kept rows are moved together
     scales_by_class: bool  # each class's gradient has a factor of its own
     has_rows: bool
-    has_class_weight: bool
     has_sequences: bool
     masks_labels: bool
 

@@ -85,15 +85,20 @@ def evaluate_row(
 
 
 @inline
+def stats_of(found: Statistics, is_first: bool, formula: Traits) -> tuple[Real, Real, Real, Real]:
+    """The planes of STATS after the first. `is_first`: no earlier class ties with the label."""
+    described, log_sum, _, mean_below_max = describe_row(found, 0, formula)
+    is_correct = (found.label_logit == found.maximum) & is_first & (log_sum == log_sum)
+    outcome = type(log_sum)(CORRECT if is_correct else INCORRECT)
+    return log_sum + mean_below_max, described.log_sum_exp, found.maximum, outcome
+
+
+@inline
 def write_stats(
     call: CallRecord, row: int, found: Statistics, is_first: bool, formula: Traits
 ) -> None:
-    """The planes of STATS after the first. `is_first`: no earlier class ties with the label."""
-    described, log_sum, _, mean_below_max = describe_row(found, 0, formula)
-    out, plane = advanced(pointer(call.values, type(log_sum)), row), call.positions
-    out[plane], out[2 * plane] = log_sum + mean_below_max, described.log_sum_exp
-    is_correct = found.label_logit == found.maximum and is_first and log_sum == log_sum
-    out[3 * plane], out[4 * plane] = found.maximum, CORRECT if is_correct else INCORRECT
+    out, plane = advanced(pointer(call.values, type(found.maximum)), row), call.positions
+    out[plane], out[2 * plane], out[3 * plane], out[4 * plane] = stats_of(found, is_first, formula)
 
 
 @inline
@@ -121,14 +126,19 @@ def row_gradient(
         return RowGradient(
             maximum, per_term * factor, per_weight * factor, at_label * factor, real(0)
         )
-    # The entropy's gradient is p[j] * (below_max[j] - its mean), and the log-sum-exp's is p[j].
-    maximum, reciprocal, mean_below_max, odds = saved
     of_entropy = load_real(upstream, locate(upstream, row) + upstream.step, real)
     of_sum = load_real(upstream, locate(upstream, row) + 2 * upstream.step, real)
+    return stats_gradient(saved, (factor, of_entropy, of_sum))
+
+
+@inline
+def stats_gradient(saved: Saved, upstreams: tuple[Real, Real, Real]) -> RowGradient:
+    """The entropy's gradient is p[j] * (below_max[j] - its mean), and the log-sum-exp's is p[j]."""
+    (maximum, reciprocal, mean_below_max, odds), (factor, of_entropy, of_sum) = saved, upstreams
     of_p = of_sum - of_entropy * mean_below_max
     at_label = factor / (ONE + ONE / odds) + of_p / (ONE + odds)
     per_term, per_moment = reciprocal * (of_p - factor), reciprocal * of_entropy
-    return RowGradient(maximum, per_term, real(0), at_label, per_moment)
+    return RowGradient(maximum, per_term, type(factor)(0), at_label, per_moment)
 
 
 @inline
