@@ -4,7 +4,7 @@
 // Writes: piece_results
 #include "include/by_index.cuh"
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
     by_index(const __grid_constant__ Call call) {
   sum_by_index<INDEX_FIELDS>(call, [&](i64 position, double* sums) {
     if (call.values) sums[TOTAL] += static_cast<const Real*>(call.values)[position];

@@ -37,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
   // Short rows that lie side by side come through a tile, which follows the counts.
   u32* const block_counts = reinterpret_cast<u32*>(shared_memory);
   bool* const is_kept = reinterpret_cast<bool*>(shared_memory + (4 * on_chip + 15 & -16));
-  const Tile<false> tile = {call.input, reinterpret_cast<char*>(is_kept + blockDim.x), SIZE, classes};
+  const Tile<false> tile = {call.input, reinterpret_cast<char*>(is_kept + blockDim.x), SIZE,
+                            classes};
   for (int i = threadIdx.x; i < on_chip; i += blockDim.x) block_counts[i] = 0;
   __syncthreads();
 

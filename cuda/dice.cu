@@ -30,8 +30,9 @@ struct Softmax {
   Real rest;                   // the sum of their p[j] * of_fp[j]
 };
 
-// If IS_PACKED, the rows lie side by side, so a warp moves those of its lanes as one run. This calls
-// `visit(place in the terms, place in the operand)` for each class of each row that `is_wanted`.
+// If IS_PACKED, the rows lie side by side, so a warp moves those of its lanes as one run. This
+// calls `visit(place in the terms, place in the operand)` for each class of each row that
+// `is_wanted`.
 template <class Visit>
 DEVICE void for_warps_rows(const Call& call, const Operand& operand, i64 position, bool is_wanted,
                            Visit visit) {
@@ -98,7 +99,8 @@ DEVICE void write_gradient(const Call& call, i64 position, bool exists, int labe
   char* gradient = locate(call.gradient, position) + lane * call.gradient.step;
 #pragma unroll 8
   for (int j = lane; exists && j < classes; j += GROUP, gradient += step) {
-    const Real x = label < 0 || j == label ? at_label : terms[j] * fma(grad_factor, of_fp[j], offset);
+    const Real x =
+        label < 0 || j == label ? at_label : terms[j] * fma(grad_factor, of_fp[j], offset);
     IS_PACKED ? void(terms[j] = x) : store(gradient, x);
   }
   if (IS_PACKED)

@@ -165,7 +165,8 @@ DEVICE Partial sums_in_order(const Call& call) {
   double total = grid_sum(0, vectors, [&](i64 i) {
     return loop.vector(i * WIDTH, BY_INDEX ? loop.scale * upstream(i * WIDTH) : grad_factor);
   });
-  total += grid_sum(vectors * WIDTH, call.positions, [&](i64 i) { return loop.element(i, upstream(i)); });
+  total += grid_sum(vectors * WIDTH, call.positions,
+                    [&](i64 i) { return loop.element(i, upstream(i)); });
   Partial own = loop.counts();
   own.total = total;
   return own;

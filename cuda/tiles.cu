@@ -1,6 +1,7 @@
 // The kernel for short rows that lie side by side, and for the images that need more than
 // columns.cu holds: a second row, a class mask, or several values for each pixel. A block moves a
-// tile of each operand through shared memory, and there a group of one or a few threads takes a row.
+// tile of each operand through shared memory, and there a group of one or a few threads takes a
+// row.
 //
 // Reads:  input, target, mask, sample_weight, class_weight, class_mask, weight, upstream
 // Writes: summary, values, saved_rows (which a backward pass reads instead), gradient
@@ -55,7 +56,8 @@ struct RowOnChip {
     if (PICKS_LABEL)
       return {0, label >= 0 ? load(locate(call.input, row) + label * call.input.step) : 0};
     Real largest = found.maximum, weight;
-    for_each(label >= 0, [&](int j) { largest = fmax(largest, logit(j, classes, weight).values[0]); });
+    for_each(label >= 0,
+             [&](int j) { largest = fmax(largest, logit(j, classes, weight).values[0]); });
     found.maximum = group_reduce(largest, group, Maximum{});
     for_each(label >= 0, [&](int j) {
       const Real x = logit(j, classes, weight).values[0];
@@ -139,7 +141,9 @@ struct RowOnChip {
 #endif
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) tiles(const __grid_constant__ Call call) {
+// Without a least number of blocks, the assembler spills an image's registers to fit more of them.
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, IMAGE)
+    tiles(const __grid_constant__ Call call) {
   const int classes = call.classes, group = IMAGE ? 1 : call.group, capacity = blockDim.x / group;
   const int lane = threadIdx.x % group, own = threadIdx.x / group, bank = max(group, 4 / SIZE);
   const int start = IMAGE ? 0 : own * ((bank - classes) & (2 * bank - 1)) % classes;

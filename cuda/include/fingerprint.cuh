@@ -4,7 +4,7 @@
 #include "operands.cuh"
 #include "reduce.cuh"
 
-constexpr int FINGERPRINTED = 8;  // the first operands of the record
+constexpr int FINGERPRINTED = 8;                // the first operands of the record
 constexpr u64 FINGERPRINT_STRIDE = 2654435761;  // a prime, so it meets every row and class
 
 DEVICE i64 row_length(const Call& call) { return call.classes ? call.classes : 1; }

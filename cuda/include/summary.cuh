@@ -109,7 +109,8 @@ DEVICE Summary summary_of(const Call& call, const Partial& all, bool averages) {
 DEVICE void write_summary(const Call& call, Partial own) {
   own.invalid += bad_class_weights(call);
   const Partial all = block_sums(own);
-  if (call.fingerprint && threadIdx.x < WARP) call.fingerprint[threadIdx.x] = fingerprint_word(call);
+  if (call.fingerprint && threadIdx.x < WARP)
+    call.fingerprint[threadIdx.x] = fingerprint_word(call);
   if (threadIdx.x != 0) return;
   const Summary summary = *call.summary = summary_of(call, all, call.averages);
   if (call.value && call.input.kind == FLOAT64)

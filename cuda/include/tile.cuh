@@ -4,8 +4,8 @@
 #include "operands.cuh"
 #include "transfers.cuh"
 
-// It keeps its operand's order: row by row, or for an IS_IMAGE class by class, with a pixel for each
-// thread. A byte for each row, in `is_kept`, says if it is needed.
+// It keeps its operand's order: row by row, or for an IS_IMAGE class by class, with a pixel for
+// each thread. A byte for each row, in `is_kept`, says if it is needed.
 template <bool IS_IMAGE>
 struct Tile {
   const Operand& operand;
@@ -28,7 +28,8 @@ struct Tile {
       return found;
     };
     if (IS_IMAGE) {
-      const int width = 16 / size, vectors = blockDim.x / width, row = threadIdx.x % vectors * width;
+      const int width = 16 / size, vectors = blockDim.x / width,
+                row = threadIdx.x % vectors * width;
       if (row >= rows || !holds_needed(row, row + width)) return;
       char* const pixels = locate(operand, first + row);
 #pragma unroll 1
@@ -57,7 +58,8 @@ struct Tile {
 
   DEVICE void write(i64 first, int rows) const {
     for_each(
-        first, rows, [](int) { return true; }, [](uint4* shared, uint4* global) { *global = *shared; },
+        first, rows, [](int) { return true; },
+        [](uint4* shared, uint4* global) { *global = *shared; },
         [](char& shared, char& global) { global = shared; });
   }
 };

@@ -49,14 +49,14 @@ def images(formula, dtype, gradient=True, cached=True, pixels=4):
     return Kernel("columns", formula, dtype, gradient, (*macros.items(), ("CACHED", int(cached))))
 
 
-def general(loop, formula, dtype, gradient):
+def general(loop, formula, dtype, gradient, **chosen):
     macros = {
         "pairs": (("ROUNDS", SETTINGS["pairs"]["rounds"]),),
         "dice": (("THREADS", SETTINGS["dice"]["threads"]), ("GROUP", 1), ("IS_PACKED", 0)),
         "tiles": (("IMAGE", 0), ("SHARES_MASK", 0)),
         "confusion": (("IN_TILES", 0),),
     }
-    return Kernel(loop, formula, dtype, gradient, macros.get(loop, ()))
+    return Kernel(loop, formula, dtype, gradient, (*(dict(macros.get(loop, ())) | chosen).items(),))
 
 
 def kernels_of(formula, dtype):
@@ -112,6 +112,15 @@ DEMANDING = [
     Kernel("rows", CATALOGUE["kl_divergence"], FLOAT16, True),
     Kernel("pointwise", CATALOGUE["binary_cross_entropy_with_logits"], FLOAT16, True),
 ]
+IN_TILES = [  # which only the C++ has
+    general("tiles", MASKED, FLOAT32, True, SHARES_MASK=1),
+    general("tiles", MASKED, FLOAT32, True, IMAGE=1),
+    general("tiles", CATALOGUE["kl_divergence"], BFLOAT16, True, IMAGE=1),
+    general("tiles", PAIRS[1], FLOAT32, True, IMAGE=1),
+    general("tiles", CATALOGUE["cosine_loss"], FLOAT32, True),
+    general("confusion", CATALOGUE["confusion_matrix"], FLOAT32, False, IN_TILES=1),
+    general("dice", CATALOGUE["dice_loss"], FLOAT32, True, IS_PACKED=1),
+]
 EVERY_KERNEL = [LOOPS[0], LOOPS[-1]] + [
     kernel
     for formula in FORMULAS
@@ -127,7 +136,7 @@ def each_kernel(usual):
         marks = [] if kernel in usual else [pytest.mark.exhaustive]
         return pytest.param(name, kernel, id="-".join(map(str, parts)), marks=marks)
 
-    cases = [case("cupy", x) for x in EVERY_KERNEL + HELPERS]
+    cases = [case("cupy", x) for x in EVERY_KERNEL + HELPERS + IN_TILES]
     tuned = ("cross_entropy", "columns", "tiles")
     cases += [case("numba-cuda", x) for x in EVERY_KERNEL if x.loop not in tuned]
     return pytest.mark.parametrize(("name", "kernel"), cases)
@@ -143,7 +152,7 @@ def test_assembles(name, kernel, architecture):
     assert f"sm_{architecture}" in toolchain.run_tool("cuobjdump", "--list-elf", cubin)
 
 
-@each_kernel(LOOPS + HELPERS + DEMANDING)
+@each_kernel(LOOPS + HELPERS + DEMANDING + IN_TILES)
 def test_resources(name, kernel, pinned_toolkit):
     code = machine_code.inspect(load_backend(name).compiler(kernel, 90))
     assert code.local_bytes == 0
@@ -159,6 +168,7 @@ def test_resources(name, kernel, pinned_toolkit):
         kernel in HELPERS
         or kernel.loop in ("count", "by_index", "pairs", "dice", "sigmoid_dice", "confusion")
         or kernel.formula.picks_label
+        or kernel.formula == CATALOGUE["cosine_loss"]
     ):
         return
     # The loops over elements. Without a gradient, adding up the blocks' sums takes vectors too.

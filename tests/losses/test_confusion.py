@@ -117,8 +117,8 @@ def test_bad_data(backend, message, input, label):
         (ValueError, "need num_classes=", [0, 1], {}),
         (TypeError, "integer predictions", [0.2, 0.9], {"num_classes": 2}),
         (rm.ShapeError, "3 classes, but num_classes=4", np.ones((2, 3)), {"num_classes": 4}),
-        (rm.ShapeError, "1 to 4,096", [0, 1], {"num_classes": 10**9}),
-        (rm.ShapeError, "1 to 4,096", np.ones((2, 4097)), {}),
+        (rm.ShapeError, "2 to 4,096", [0, 1], {"num_classes": 10**9}),
+        (rm.ShapeError, "2 to 4,096", np.ones((2, 4097)), {}),
         (rm.ShapeError, "axis=0", np.ones((3, 2)), {}),
     ],
 )

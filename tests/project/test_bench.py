@@ -81,6 +81,28 @@ def test_a_sweep_replays_a_graph_for_each_setting():
     assert threads == {128, 256, 512, 1024} and "graph replay" in result["title"]
 
 
+@pytest.mark.skipif(not backends.EMULATED, reason="NVIDIA's compilers are missing")
+def test_the_survey_lists_the_worst_case_first(tmp_path, capsys, monkeypatch):
+    cases = [Case("mse_loss", (2, classes, 4, 4), 0.9) for classes in (3, 4, 5)]
+
+    def with_a_peer(case, *arguments, **options):
+        result = measure.measure(case, *arguments, **options)
+        ours = next(row for row in result["contenders"] if row["role"] == "rawmask")
+        seconds = ours["seconds"] * {3: 2, 4: 0.5, 5: 1}[case.shape[1]]
+        result["contenders"].append(ours | {"name": "peer", "role": "peer", "seconds": seconds})
+        return result
+
+    monkeypatch.setattr(command, "SURVEY", cases)
+    monkeypatch.setattr(command, "measure", with_a_peer)
+    command.main(["--survey", "--peers", "--rounds", "2", "--out", str(tmp_path)])
+    rows = [
+        x.split("|") for x in capsys.readouterr().out.partition("GPU coalescing")[2].split("\n")
+    ]
+    assert [row[4].strip() for row in rows[2:5]] == ["0.50x", "1.00x", "2.00x"]
+    for result in json.loads((tmp_path / "survey.json").read_text())["results"]:
+        assert 0.9 < result["bytes_over_floor"] < 1.15 and result["coalescing"] > 0.75
+
+
 def test_the_host_path_is_measured(capsys):
     host_path.main(repeats=1)
     assert capsys.readouterr().out.count("µs") == 2
