@@ -31,6 +31,14 @@ def _fetch_next(operand: Operand, position: int) -> None:
         fetch_ahead(operand.address + position * operand.itemsize, PART * operand.itemsize)
 
 
+@inline
+def fetch_part(call: CallRecord, position: int) -> None:
+    _fetch_next(call.input, position)
+    _fetch_next(call.target, position)
+    _fetch_next(call.mask, position)
+    _fetch_next(call.gradient, position)
+
+
 @interleaved
 def _apply_formula(
     formula: Traits,
@@ -167,10 +175,7 @@ def pointwise(call: CallRecord, first: int, last: int, formula: Traits, storage:
             tile = states, inputs, targets, firsts, grad_factors, losses, gradients, values
             total = 0.0
             for part in range(0, count, PART):
-                _fetch_next(call.input, start + TILE + part)
-                _fetch_next(call.target, start + TILE + part)
-                _fetch_next(call.mask, start + TILE + part)
-                _fetch_next(call.gradient, start + TILE + part)
+                fetch_part(call, start + TILE + part)
                 if formula.positive_parameter:
                     _fetch_next(call.parameter, start + TILE + part)
                 stop = min(part + PART, count)

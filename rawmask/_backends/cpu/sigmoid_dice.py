@@ -5,10 +5,10 @@ from numba import float64, uint8
 from rawmask._backends.cpu.by_index import add_by_index, field_of, spread_by_index
 from rawmask._backends.cpu.dice import chunk_range
 from rawmask._backends.cpu.intrinsics import fill
-from rawmask._backends.cpu.pointwise import first_outside_domain
+from rawmask._backends.cpu.pointwise import fetch_part, first_outside_domain
 from rawmask._backends.cpu.scratch import scratch
 from rawmask._backends.cpu.selection import select
-from rawmask._backends.cpu.tiles import SPARE, TILE, gather, read_reals
+from rawmask._backends.cpu.tiles import PART, SPARE, TILE, gather, read_reals
 from rawmask._backends.cpu.transposition import PITCH
 from rawmask._backends.jit import inline, interleaved
 from rawmask._backends.jit.dice import sigmoid_gradient, sigmoid_terms
@@ -24,7 +24,7 @@ TP, FP, FN, COST, WEIGHT, X, Y = range(0, 7 * PITCH, PITCH)
 
 @interleaved
 def _terms(count: int, tile: Pointer) -> None:
-    for i in range(min(count, TILE)):
+    for i in range(min(count, PART)):
         weight, (tp, fp, fn, cost) = tile[WEIGHT + i], sigmoid_terms(tile[X + i], tile[Y + i])
         tile[TP + i], tile[FP + i] = weight * tp, weight * fp
         tile[FN + i], tile[COST + i] = weight * fn, weight * cost
@@ -32,7 +32,7 @@ def _terms(count: int, tile: Pointer) -> None:
 
 @interleaved
 def _gradients(count: int, tile: Pointer, out: Pointer, storage: Storage) -> None:
-    for i in range(count):
+    for i in range(min(count, PART)):
         x, y, weight = tile[X + i], tile[Y + i], tile[WEIGHT + i]
         grad = sigmoid_gradient(x, y, tile[TP + i], tile[FP + i], tile[FN + i], tile[COST + i])
         out[i] = storage.narrow(weight * grad if weight else weight)
@@ -71,14 +71,15 @@ def sigmoid_dice(
                         (sample * DICE_FIELDS + field) * call.indices,
                     )
                     spread_by_index(call, of, start, count, advanced(tile, field * PITCH))
-                _gradients(
-                    count,
-                    tile,
-                    pointer(call.gradient.address + start * storage.size, element),
-                    storage,
-                )
+            for part in range(0, count, PART):
+                fetch_part(call, start + TILE + part)
+                if call.is_backward:
+                    out = pointer(call.gradient.address + (start + part) * storage.size, element)
+                    _gradients(count - part, advanced(tile, part), out, storage)
+                else:
+                    _terms(count - part, advanced(tile, part))
+            if call.is_backward:
                 continue
-            _terms(count, tile)
             for field in range(DICE_FIELDS):
                 sums = field_of(call, chunk, DICE_FIELDS, field)
                 add_by_index(call, sums, start, count, advanced(tile, field * PITCH))
