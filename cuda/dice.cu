@@ -97,10 +97,13 @@ DEVICE void write_gradient(const Call& call, i64 position, bool exists, int labe
   }
   const i64 step = GROUP * call.gradient.step;
   char* gradient = locate(call.gradient, position) + lane * call.gradient.step;
+  const int end = exists ? classes : 0;
+#pragma unroll 1
+  for (int j = lane; label < 0 && j < end; j += GROUP) terms[j] = 0;
 #pragma unroll 8
-  for (int j = lane; exists && j < classes; j += GROUP, gradient += step) {
-    const Real x =
-        label < 0 || j == label ? at_label : terms[j] * fma(grad_factor, of_fp[j], offset);
+  for (int j = lane, left = label - lane; j < end; j += GROUP, left -= GROUP, gradient += step) {
+    const Real factor = fma(grad_factor, label < 0 ? 0 : of_fp[j], offset);
+    const Real x = left == 0 ? at_label : terms[j] * factor;
     IS_PACKED ? void(terms[j] = x) : store(gradient, x);
   }
   if (IS_PACKED)
