@@ -29,14 +29,13 @@ _ARRAYS = frozenset(("target", *FACTORS, *TEACHERS, *PARAMETER_ARRAYS, *_OPTIONA
 
 def split(formula: Formula, arguments: Mapping[str, object]) -> tuple[Task, dict[str, object]]:
     """A loss's own arguments: the plain ones checked, and the arrays as they are."""
-    operands, names, values = {}, [], []
-    for name, value in arguments.items():
-        if name not in _ARRAYS or (name in PARAMETER_ARRAYS and isinstance(value, numbers.Number)):
-            names.append(name)
-            values.append(value)
-        elif value is not None or name not in _OPTIONAL:
+    operands, plain = {}, {**arguments}
+    for name in filter(_ARRAYS.__contains__, arguments):
+        if name in PARAMETER_ARRAYS and isinstance(plain[name], numbers.Number):
+            continue
+        if (value := plain.pop(name)) is not None or name not in _OPTIONAL:
             operands[name] = value
-    return _task(formula, *names, *values), operands
+    return _task(formula, *plain, *plain.values()), operands
 
 
 @remembered
