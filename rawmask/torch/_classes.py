@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Unpack
+from typing import Unpack
 
 from torch import Tensor
 
@@ -32,13 +32,13 @@ def _labels(input: Tensor, target: Tensor) -> Tensor:
     return target[0] if input.dim() == 1 and target.shape == (1,) else target
 
 
-def _last_axis(input: Tensor, axis: int | None) -> dict[str, Any]:
+def _last_axis(input: Tensor, axis: int | None) -> int:
     if axis is None and isinstance(input, Tensor) and input.dim() >= 4:
         raise ShapeError(
             f"input has {input.dim()} axes, so say which has the classes: axis=1 for images, as "
             "cross_entropy takes them, or axis=-1."
         )
-    return {"axis": -1 if axis is None else axis}
+    return -1 if axis is None else axis
 
 
 @documented(Options, empty=math.nan)
@@ -138,7 +138,7 @@ def focal_loss(
     own = {"target": target, "ignore_index": ignore_index, "reduction": reduction}
     own |= {"class_weight": class_weight, "gamma": gamma}
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
-    return run("focal_loss", input, own | _last_axis(input, axis), options)
+    return run("focal_loss", input, own | {"axis": _last_axis(input, axis)}, options)
 
 
 @documented(Options)
@@ -154,7 +154,7 @@ def soft_cross_entropy(
     **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.soft_cross_entropy` on tensors. By default the classes are on the last axis."""
-    own = {"target": target, "reduction": reduction} | _last_axis(input, axis)
+    own = {"target": target, "axis": _last_axis(input, axis), "reduction": reduction}
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
     return run("soft_cross_entropy", input, own, options)
 
@@ -172,7 +172,7 @@ def kl_divergence(
     **options: Unpack[Options],
 ) -> Tensor:
     """`rawmask.kl_divergence` on tensors. Unlike `kl_div` it takes logits, on the last axis."""
-    own = {"target": target, "reduction": reduction} | _last_axis(input, axis)
+    own = {"target": target, "axis": _last_axis(input, axis), "reduction": reduction}
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
     return run("kl_divergence", input, own, options)
 
@@ -195,7 +195,7 @@ def distillation_loss(
 ) -> Tensor:
     """`rawmask.distillation_loss` on tensors. The teacher is a constant."""
     require_tensors("distillation_loss", input=input, teacher=teacher)
-    own = {"target": teacher.detach(), "reduction": reduction} | _last_axis(input, axis)
+    own = {"target": teacher.detach(), "axis": _last_axis(input, axis), "reduction": reduction}
     own |= {"temperature": temperature, "beta": beta, "alias": ("target", "teacher")}
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
     own |= {"teacher_logit_scale": teacher_logit_scale, "teacher_softcap": teacher_softcap}
@@ -217,7 +217,7 @@ def token_stats(
 ) -> TokenStats[Tensor, Tensor]:
     """`rawmask.token_stats` on tensors."""
     own = {"target": target, "ignore_index": ignore_index, "reduction": "none"}
-    own |= _last_axis(input, axis)
+    own |= {"axis": _last_axis(input, axis)}
     own |= {"logit_scale": logit_scale, "softcap": softcap, "class_mask": class_mask}
     return as_token_stats(run("token_stats", input, own, {"mask": mask, "backend": backend}))
 

@@ -12,9 +12,8 @@ from rawmask._backends.jit.intrinsics import Code, emits
 from rawmask._backends.jit.kinds import Pointer, RealType
 from rawmask._problem.record import CallRecord
 
-REALS = (
-    2**18 + 2**15 + 2**14
-)  # the most that a loop takes. Pages that it never touches cost nothing.
+# The most that a loop takes. Pages that it never touches cost nothing.
+REALS = 2**18 + 2**15 + 2**14
 
 
 class _Memory(threading.local):
